@@ -1,7 +1,6 @@
 """An embeddable agent engine whose loop is an explicit state machine."""
 
 from covo_fsm.agent import Agent
-from covo_fsm.codec import from_json, public_view, to_json
 from covo_fsm.errors import (
     ApprovalRequired,
     AuthenticationError,
@@ -59,7 +58,7 @@ from covo_fsm.hooks.extensions import (
     TransformContextProvider,
 )
 from covo_fsm.hooks.lifecycle import BaseLifecycleHook, LifecycleHook
-from covo_fsm.journal import Store
+from covo_fsm.machine.event_json import from_json, public_view, to_json
 from covo_fsm.machine.events import (
     AgentEnd,
     AgentEvent,
@@ -94,6 +93,7 @@ from covo_fsm.messages import (
 from covo_fsm.model import ModelRequest, ModelSettings, Provider
 from covo_fsm.result import Approve, PendingCall, Reject, Resumption, RunResult, SessionView, Status
 from covo_fsm.runtime.handles import DetachedRun, StreamedRun
+from covo_fsm.sessions.store import Store
 from covo_fsm.tools.definition import Tool, tool
 
 __all__ = [

@@ -19,7 +19,6 @@ from covo_fsm.hooks.chain import LifecycleChain, log, require_takes
 from covo_fsm.hooks.contexts import Deps, RunContext
 from covo_fsm.hooks.extensions import Extension, Middleware
 from covo_fsm.hooks.lifecycle import LifecycleHook
-from covo_fsm.journal import Store
 from covo_fsm.machine.events import Entry
 from covo_fsm.machine.lifecycle import Handler
 from covo_fsm.messages import Message, Prompt
@@ -31,11 +30,12 @@ from covo_fsm.runtime.handles import DetachedRun, Run, StreamedRun
 from covo_fsm.runtime.launcher import Launcher, Order
 from covo_fsm.runtime.parts import Parts, functions
 from covo_fsm.runtime.registry import Registry
-from covo_fsm.runtime.session import Session, check_session_id
 from covo_fsm.runtime.state import Config
+from covo_fsm.runtime.subagent import subagent
 from covo_fsm.runtime.sync_handles import SyncDetachedRun, SyncStreamedRun
+from covo_fsm.sessions.session import Session, check_session_id
+from covo_fsm.sessions.store import Store
 from covo_fsm.stores.memory import MemoryStore
-from covo_fsm.subagent import subagent
 from covo_fsm.tools.definition import Tool, ToolOptions, tool
 from covo_fsm.tools.executor import Toolbox
 from covo_fsm.tools.output import OutputShape

@@ -7,8 +7,8 @@ from typing import Any, ClassVar, Literal, Self
 
 from attrs import field, frozen
 
+from covo_fsm._support.json import read_only, well_formed
 from covo_fsm.errors import UsageError
-from covo_fsm.jsondata import read_only, well_formed
 
 
 @frozen

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
 
+from covo_fsm._support.terminal import printable
 from covo_fsm.errors import CovoError, UsageError
-from covo_fsm.terminal import printable
 
 COMMANDS = {
     "run": "run an agent on a prompt, and print its events",

@@ -5,8 +5,8 @@ import json
 import sys
 from collections import Counter
 
+from covo_fsm._support.terminal import printable
 from covo_fsm.errors import InvalidFormat, UsageError
-from covo_fsm.terminal import printable
 from covo_fsm.testing.event_schema import event_schema
 from covo_fsm.testing.traces import TraceViolation, follow, read_trace
 

@@ -9,13 +9,13 @@ import traceback
 from contextlib import redirect_stdout
 from typing import Any
 
+from covo_fsm._support.terminal import printable
 from covo_fsm.agent import Agent
 from covo_fsm.cli.loading import load_agent
 from covo_fsm.cli.tree import TreePrinter
-from covo_fsm.codec import to_json
 from covo_fsm.errors import CovoError
+from covo_fsm.machine.event_json import to_json
 from covo_fsm.machine.events import AgentEvent
-from covo_fsm.terminal import printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

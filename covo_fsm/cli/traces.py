@@ -8,11 +8,11 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import Any, get_args
 
+from covo_fsm._support.json import dumps
+from covo_fsm._support.terminal import printable
 from covo_fsm.cli.tree import TreePrinter
 from covo_fsm.errors import StoreError, UsageError
-from covo_fsm.jsondata import dumps
 from covo_fsm.result import Status
-from covo_fsm.terminal import printable
 from covo_fsm.tracing.reader import Traces
 from covo_fsm.tracing.schema import DEFAULT_PATH, UNFINISHED
 

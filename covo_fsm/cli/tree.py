@@ -2,9 +2,9 @@
 
 from typing import TextIO
 
-from covo_fsm.jsondata import dumps
+from covo_fsm._support.json import dumps
+from covo_fsm._support.terminal import printable
 from covo_fsm.machine import events as e
-from covo_fsm.terminal import printable
 
 # How deep each event's line is. History and custom events go inside whatever is open.
 OPENS = {"agent_start": 0, "turn_start": 1, "message_start": 2, "tool_execution_start": 2}

@@ -7,12 +7,12 @@ from typing import Any, Literal, NamedTuple
 
 from attrs import frozen
 
+from covo_fsm._support.terminal import printable
 from covo_fsm.machine import MACHINE
 from covo_fsm.machine.core import Edge
 from covo_fsm.machine.events import AgentEvent, EventType
 from covo_fsm.machine.position import DEPTHS
 from covo_fsm.machine.table import SILENT
-from covo_fsm.terminal import printable
 
 HookNames = Mapping[str, Sequence[str]]
 Move = tuple[AgentEvent, str, str]

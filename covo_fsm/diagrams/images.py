@@ -3,8 +3,8 @@
 import re
 from hashlib import sha256
 
+from covo_fsm._support.extras import needs
 from covo_fsm.errors import UsageError
-from covo_fsm.extras import needs
 
 STAMP = re.compile(rb"<!-- covo-fsm \w+ -->\n\Z")
 

@@ -9,7 +9,6 @@ from attrs import evolve
 from typing_extensions import TypeVar
 
 from covo_fsm.errors import CovoError, UsageError
-from covo_fsm.history import History, sendable
 from covo_fsm.machine.events import Entry
 from covo_fsm.machine.lifecycle import Handler
 from covo_fsm.messages import (
@@ -24,6 +23,7 @@ from covo_fsm.messages import (
 )
 from covo_fsm.model import ModelRequest, Provider
 from covo_fsm.result import Decision, Resumption, RunResult, Status
+from covo_fsm.sessions.history import History, sendable
 
 Deps = TypeVar("Deps", default=Any)
 

@@ -24,8 +24,8 @@ from covo_fsm import (
     UsageError,
     UserMessage,
 )
+from covo_fsm._support.extras import needs
 from covo_fsm.errors import describe
-from covo_fsm.extras import needs
 from covo_fsm.policies import Redactor
 
 with needs("otel"):

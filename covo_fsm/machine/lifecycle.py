@@ -9,8 +9,8 @@ from typing import Any
 
 from attrs import fields_dict
 
-from covo_fsm.convert import structure
 from covo_fsm.errors import IllegalTransition, UsageError
+from covo_fsm.machine.converter import structure
 from covo_fsm.machine.core import TRIGGERS, Edge, Hooks, legal_events
 from covo_fsm.machine.events import EVENT_CLASSES, AgentEvent, Step, TurnContext
 from covo_fsm.machine.position import Position

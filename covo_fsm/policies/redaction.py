@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sized
 from functools import lru_cache, reduce
 from typing import Any
 
+from covo_fsm._support.json import dumps, parse_bounded
 from covo_fsm.errors import UsageError
-from covo_fsm.jsondata import dumps, parse_bounded
 
 MASK = "[REDACTED]"
 LONGEST_KEY = 200  # only the end of a key counts, and the cache must not hold whole documents

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from covo_fsm._support.json import loads
 from covo_fsm.errors import (
     AuthenticationError,
     ContextOverflow,
@@ -14,7 +15,6 @@ from covo_fsm.errors import (
     RateLimitError,
     Refusal,
 )
-from covo_fsm.jsondata import loads
 
 OVERFLOW = re.compile(
     "context_length_exceeded|exceed_context_size_error|maximum context length"

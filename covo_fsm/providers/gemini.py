@@ -2,163 +2,35 @@
 
 import re
 from base64 import b64encode
-from collections.abc import Sequence
-from typing import Any
 from urllib.parse import quote
 
 from attrs import evolve
-from msgspec import Struct
 
-from covo_fsm.jsondata import dumps
-from covo_fsm.messages import AssistantMessage, Message, Part, ToolCall, Usage, UserMessage
-from covo_fsm.model import Delta, Finish, ModelRequest, ReplyItem, ToolSpec
+from covo_fsm._support.json import dumps
+from covo_fsm.messages import AssistantMessage, Message, Part, ToolCall, UserMessage
+from covo_fsm.model import ModelRequest, ToolSpec
 from covo_fsm.providers import schemas
-from covo_fsm.providers.failures import Failed, error_in
+from covo_fsm.providers.gemini_reader import (
+    SIGNATURE,
+    GeminiReader,
+)
 from covo_fsm.providers.layout import (
     Block,
-    Layout,
-    call_mark,
-    kept_whole,
     laid_out,
-    text_mark,
-    without,
 )
 from covo_fsm.providers.protocol import (
-    Count,
-    Reader,
     Wire,
-    arguments_text,
     array,
     by_role,
-    decoder,
     fitting_name,
     present,
     request_body,
     spliced,
-    text_of,
 )
 
-SIGNATURE = "thoughtSignature"
 # Gemini 3 refuses a call with no signature. It takes this one for a call that it did not make.
 FOREIGN_SIGNATURE = b64encode(b"context_engineering_is_the_way_to_go").decode()
 NO_SCHEMA_BESIDE_TOOLS = re.compile(r"(models/)?gemini-[12]\b")
-
-
-class _Content(Struct, gc=False):
-    parts: list[Block] | None = None
-
-
-class _Candidate(Struct, gc=False, rename="camel"):
-    index: int = 0
-    content: _Content | None = None
-    finish_reason: str | None = None
-
-
-class _Usage(Struct, gc=False, rename="camel"):
-    prompt_token_count: Count = 0
-    tool_use_prompt_token_count: Count = 0
-    candidates_token_count: Count = 0
-    thoughts_token_count: Count = 0
-    cached_content_token_count: Count = 0
-
-
-class _Chunk(Struct, gc=False, rename="camel"):
-    candidates: list[_Candidate] | None = None
-    usage_metadata: _Usage | None = None
-    prompt_feedback: dict[str, Any] | None = None
-    error: Any = None
-
-
-_parse = decoder(_Chunk)
-
-
-class GeminiReader(Reader):
-    def __init__(self, origin: str) -> None:
-        super().__init__(origin)
-        self._layout: Layout = []
-        self._thought: list[str] = []  # the pieces of one that is not yet in the layout
-        self._calls = 0
-        self._finish_reason = ""
-        self._blocked = ""
-        self._usage: _Usage | None = None
-
-    def event(self, data: bytes) -> Sequence[ReplyItem]:
-        return self._read(_parse(data))
-
-    def whole(self, body: bytes) -> Sequence[ReplyItem]:
-        if (
-            body.startswith(b"[")
-            and isinstance(error := error_in(body), dict)
-            and "message" in error
-        ):
-            raise Failed(error)
-        chunk = _parse(body)
-        if not (chunk.candidates or chunk.prompt_feedback or chunk.error):
-            raise ValueError("it has no candidates")
-        return self._read(chunk)
-
-    def _read(self, chunk: _Chunk) -> list[ReplyItem]:
-        if chunk.error:
-            raise Failed(chunk.error)
-        items: list[ReplyItem] = []
-        for candidate in chunk.candidates or ():
-            if candidate.index == 0:
-                for part in (candidate.content and candidate.content.parts) or ():
-                    if delta := self._read_part(part):
-                        items.append(delta)
-                if candidate.finish_reason and self._finish_reason in ("", "STOP"):
-                    self._finish_reason = candidate.finish_reason
-        if chunk.prompt_feedback:
-            self._blocked = text_of(chunk.prompt_feedback.get("blockReason")) or self._blocked
-        if self._finish_reason == "MALFORMED_FUNCTION_CALL":  # another try may go better
-            raise Failed("the model wrote a malformed function call")
-        if (usage := chunk.usage_metadata) and usage != self._usage:
-            self._usage, thoughts = usage, usage.thoughts_token_count
-            given = usage.prompt_token_count + usage.tool_use_prompt_token_count
-            made = usage.candidates_token_count + thoughts
-            items.append(Usage(given, made, usage.cached_content_token_count, 0, thoughts))
-        return items
-
-    def _read_part(self, part: Block) -> Delta | None:
-        """Pieces of text join up, except that a signature must go back on the part it came on."""
-        layout, text = self._layout, text_of(part.get("text"))
-        if part.get("thought") and SIGNATURE not in part and "text" in part:
-            self._thought.append(text)
-            return Delta("thinking", text) if text else None
-        if self._thought:
-            self._close_thought()
-        if (call := part.get("functionCall")) is not None:
-            layout.append(call_mark(without(part, "functionCall")))
-            self._calls += 1
-            arguments = arguments_text(call.get("args"))
-            return Delta(
-                "tool_call", arguments, self._calls, text_of(call.get("id")), text_of(call["name"])
-            )
-        if part.get("thought") or "text" not in part:
-            layout.append(kept_whole(part))
-            return Delta("thinking", text) if text else None
-        if len(part) == 1 and layout and "text" in layout[-1] and not layout[-1]["block"]:
-            layout[-1]["text"] += len(text)
-        elif text or len(part) > 1:
-            layout.append(text_mark(len(text), without(part, "text")))
-        return Delta("text", text) if text else None
-
-    def _close_thought(self) -> None:
-        self._layout.append(kept_whole({"text": "".join(self._thought), "thought": True}))
-        self._thought = []
-
-    def finish(self) -> Finish | None:
-        reason = self._finish_reason
-        if self._blocked:
-            return Finish("refusal", f"the prompt was blocked: {self._blocked}")
-        if not reason:
-            return None
-        # The call of an undeclared tool is there, and the model can be told which tools exist.
-        if reason != "STOP" and not (reason == "UNEXPECTED_TOOL_CALL" and self._calls):
-            return Finish("length" if reason == "MAX_TOKENS" else "filter", reason)
-        if self._thought:
-            self._close_thought()
-        return Finish(native=self.native(self._layout))
 
 
 class GeminiWire(Wire):

@@ -8,15 +8,16 @@ from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import aclosing, suppress
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from covo_fsm._support.json import well_formed
+from covo_fsm._support.threads import wait_out
 from covo_fsm.errors import ProviderError, TransportError, UsageError
-from covo_fsm.jsondata import well_formed
 from covo_fsm.messages import Message
 from covo_fsm.model import ModelRequest, ReplyItem
 from covo_fsm.providers.endpoint import Endpoint, checked_headers
 from covo_fsm.providers.failures import Failed, error_in, excerpt, provider_error
-from covo_fsm.providers.protocol import NONSENSE, Reader, Wire
+from covo_fsm.providers.protocol import Wire
+from covo_fsm.providers.reader import NONSENSE, Reader
 from covo_fsm.providers.sse import EventStream
-from covo_fsm.threads import wait_out
 
 if TYPE_CHECKING:
     import httpx

@@ -6,8 +6,8 @@ from typing import Any
 
 from attrs import evolve
 
+from covo_fsm._support.json import dumps
 from covo_fsm.errors import UnsupportedContent
-from covo_fsm.jsondata import dumps
 from covo_fsm.messages import (
     AssistantMessage,
     File,

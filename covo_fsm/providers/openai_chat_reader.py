@@ -5,16 +5,11 @@ from typing import Any
 
 from msgspec import Struct
 
-from covo_fsm.jsondata import parse_bounded
+from covo_fsm._support.json import parse_bounded
 from covo_fsm.messages import Usage
 from covo_fsm.model import Delta, Finish, FinishReason, ReplyItem
 from covo_fsm.providers.failures import Failed
-from covo_fsm.providers.protocol import (
-    Count,
-    Reader,
-    arguments_text,
-    decoder,
-)
+from covo_fsm.providers.reader import Count, Reader, arguments_text, decoder
 
 FINISH_REASONS: dict[str, FinishReason] = {
     "length": "length",

@@ -1,64 +1,21 @@
-"""What the wire protocols share. Each is a pure module: a request in, bytes to pieces out."""
+"""What the wire protocols share. A wire turns a request into bytes, with no I/O."""
 
-import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from hashlib import sha256
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import msgspec
 
+from covo_fsm._support.json import dumps
 from covo_fsm.errors import InvalidHistory, UnsupportedContent
-from covo_fsm.jsondata import dumps, parse_bounded
-from covo_fsm.messages import AssistantMessage, Image, Message, Native, UserMessage
-from covo_fsm.model import Finish, ModelRequest, ReplyItem, ToolSpec
-from covo_fsm.providers.layout import Layout
+from covo_fsm.messages import AssistantMessage, Image, Message, UserMessage
+from covo_fsm.model import ModelRequest, ToolSpec
+from covo_fsm.providers.reader import NONSENSE, Reader
 from covo_fsm.providers.vendors import Vendor
 
-# What data of the wrong shape raises.
-NONSENSE = (
-    msgspec.MsgspecError,
-    ValueError,
-    LookupError,
-    TypeError,
-    AttributeError,
-    RecursionError,
-)
-
-Count = Annotated[int, msgspec.Meta(ge=0, le=2**53)]  # so that sums can be written and priced
 T = TypeVar("T")
 Cached = TypeVar("Cached", Message, ToolSpec)
-
-
-class Reader:
-    """Reads one reply. Raises `Failed` at an error object, and anything else at nonsense."""
-
-    done = False
-    """Whether the protocol's last word has been read."""
-
-    def __init__(self, origin: str) -> None:
-        self.origin = origin
-
-    def event(self, data: bytes) -> Sequence[ReplyItem]:
-        """Read the data of one server-sent event."""
-        raise NotImplementedError
-
-    def whole(self, body: bytes) -> Sequence[ReplyItem]:
-        """Read a reply that was not streamed."""
-        raise NotImplementedError
-
-    def finish(self) -> Finish | None:
-        """How the reply ended, or `None` if it has not."""
-        raise NotImplementedError
-
-    def native(self, layout: Layout) -> Native | None:
-        """What to keep of a reply's layout: nothing, if it is just some text and then calls."""
-        plain = not any(e["block"] or (n and "text" in e) for n, e in enumerate(layout))
-        return None if plain else self.kept(layout)
-
-    def kept(self, data: Any) -> Native:
-        """Data that is to go back to the provider, just as a store will give it back."""
-        return Native(self.origin, parse_bounded(dumps(data).decode()))
 
 
 class Wire:
@@ -164,18 +121,6 @@ def fitting_name(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]", "_", name[:64]) or "_"
 
 
-def text_of(value: Any) -> str:
-    """A field that is text, or missing."""
-    if not isinstance(value, str | None):
-        raise ValueError(f"expected text, got {value!r:.40}")
-    return value or ""
-
-
-def count(value: Any) -> int:
-    """A field that is a number of tokens, or missing."""
-    return msgspec.convert(value or 0, Count)
-
-
 def present(fields: Mapping[str, Any]) -> dict[str, Any]:
     """The fields that have a value."""
     return {name: value for name, value in fields.items() if value is not None}
@@ -193,26 +138,3 @@ def _merged(ours: Any, theirs: Any) -> Any:
     if isinstance(ours, msgspec.Raw) and isinstance(theirs, list):  # such as the provider's tools
         return [*msgspec.json.decode(ours, type=list[msgspec.Raw]), *theirs]
     return theirs
-
-
-def decoder(kind: type[T]) -> Callable[[bytes], T]:
-    """A function that parses JSON and checks its shape."""
-    decode = msgspec.json.Decoder(kind).decode
-
-    def parse(data: bytes) -> T:
-        try:
-            return decode(data)
-        except msgspec.DecodeError:
-            if b"\\ud" not in data.lower():
-                raise
-        # A server may split an emoji's two escapes between events, which msgspec refuses.
-        return msgspec.convert(json.loads(data), kind)
-
-    return parse
-
-
-def arguments_text(arguments: Any) -> str:
-    """A call's arguments as JSON text, whether they came as text or as an object."""
-    if isinstance(arguments, str | None):
-        return arguments or ""
-    return dumps(arguments).decode()

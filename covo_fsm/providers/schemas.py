@@ -3,7 +3,7 @@
 from collections.abc import Set
 from typing import Any, NamedTuple
 
-from covo_fsm.jsondata import dumps, json_copy
+from covo_fsm._support.json import dumps, json_copy
 from covo_fsm.model import ModelRequest, OutputSpec
 from covo_fsm.tools.validation import Schema, subschemas
 

@@ -9,8 +9,8 @@ from collections.abc import Coroutine
 from queue import SimpleQueue
 from typing import Any, Self, TypeVar
 
+from covo_fsm._support.threads import WAITING_THREAD, Job, on_new_thread
 from covo_fsm.runtime.stop import GRACE
-from covo_fsm.threads import WAITING_THREAD, Job, on_new_thread
 
 T = TypeVar("T")
 

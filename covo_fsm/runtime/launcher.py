@@ -8,12 +8,10 @@ from typing import Any, TypeVar
 
 from attrs import evolve, frozen
 
+from covo_fsm._support.json import json_copy
 from covo_fsm.errors import InvalidArguments, RunCancelled, SessionNotFound, UsageError
-from covo_fsm.history import History
 from covo_fsm.hooks.chain import awaited
 from covo_fsm.hooks.contexts import CURRENT_RUN, Host, RunContext, ToolContext
-from covo_fsm.journal import Store
-from covo_fsm.jsondata import json_copy
 from covo_fsm.machine.events import Entry
 from covo_fsm.machine.lifecycle import Handler, Subscription
 from covo_fsm.messages import Message, Prompt, ToolCall, UserMessage
@@ -23,8 +21,10 @@ from covo_fsm.runtime.handles import DetachedRun, Run
 from covo_fsm.runtime.parts import Parts
 from covo_fsm.runtime.registry import Registry
 from covo_fsm.runtime.scope import as_run_error
-from covo_fsm.runtime.session import Session, check_session_id
 from covo_fsm.runtime.state import Config, RunState
+from covo_fsm.sessions.history import History
+from covo_fsm.sessions.session import Session, check_session_id
+from covo_fsm.sessions.store import Store
 
 H = TypeVar("H", bound=Run[Any])
 

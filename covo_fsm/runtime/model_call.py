@@ -17,7 +17,6 @@ from covo_fsm.errors import (
     UsageError,
     describe,
 )
-from covo_fsm.history import sendable
 from covo_fsm.hooks.chain import awaited, log, name_of
 from covo_fsm.hooks.contexts import ModelContext
 from covo_fsm.machine.events import REPLY_ACCEPTED, MessageEnd, MessageStart, MessageUpdate
@@ -26,6 +25,7 @@ from covo_fsm.model import Delta, Finish, ModelRequest, Provider
 from covo_fsm.result import Status
 from covo_fsm.runtime.reply import Reply
 from covo_fsm.runtime.scope import InnerScope
+from covo_fsm.sessions.history import sendable
 
 if TYPE_CHECKING:
     from covo_fsm.runtime.state import RunState

@@ -5,12 +5,12 @@ from inspect import iscoroutinefunction
 from time import time
 from typing import Any
 
+from covo_fsm._support.json import json_copy
 from covo_fsm.errors import UsageError
 from covo_fsm.hooks.chain import CALLBACK_OF, LifecycleChain, Pair, name_of, require_takes
 from covo_fsm.hooks.contexts import RunContext
 from covo_fsm.hooks.extensions import Extension
 from covo_fsm.hooks.lifecycle import PHASES
-from covo_fsm.jsondata import json_copy
 from covo_fsm.machine.events import Custom
 from covo_fsm.tools.executor import Toolbox
 

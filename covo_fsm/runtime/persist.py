@@ -4,13 +4,13 @@ import asyncio
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from covo_fsm._support.threads import wait_out
 from covo_fsm.errors import InvalidHistory, UsageError
 from covo_fsm.hooks.contexts import PersistContext, RunContext
 from covo_fsm.machine.events import HistoryAppend, HistoryReplace
 from covo_fsm.messages import Message, ToolResult
 from covo_fsm.runtime.results import WITHHELD
 from covo_fsm.runtime.scope import Scope, as_run_error
-from covo_fsm.threads import wait_out
 
 if TYPE_CHECKING:
     from covo_fsm.runtime.state import RunState

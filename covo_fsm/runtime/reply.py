@@ -3,8 +3,8 @@
 from collections.abc import Set
 from typing import Any
 
+from covo_fsm._support.json import parse_bounded, well_formed
 from covo_fsm.errors import CutReply, EmptyReply, ProviderError, Refusal, TransportError
-from covo_fsm.jsondata import parse_bounded, well_formed
 from covo_fsm.machine.events import MessageUpdate
 from covo_fsm.messages import NO_USAGE, AssistantMessage, ToolCall
 from covo_fsm.model import Delta, Finish

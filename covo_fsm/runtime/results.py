@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from covo_fsm._support.json import dumps, outline
 from covo_fsm.errors import ToolError
-from covo_fsm.jsondata import dumps, outline
 from covo_fsm.messages import File, Image, ToolCall, ToolResult
-from covo_fsm.runtime.session import OpenCall
+from covo_fsm.sessions.session import OpenCall
 
 MAX_RESULT_CHARACTERS = 32 * 2**20
 

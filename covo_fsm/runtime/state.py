@@ -8,11 +8,10 @@ from typing import Any
 
 from attrs import frozen
 
+from covo_fsm._support.json import bounded, json_copy
 from covo_fsm.errors import CovoError, RunCancelled, RunEnded, UsageError
 from covo_fsm.hooks.chain import awaited, status_of
 from covo_fsm.hooks.contexts import Host, RunContext
-from covo_fsm.journal import Store
-from covo_fsm.jsondata import bounded, json_copy
 from covo_fsm.machine.events import Custom, Entry, ToolExecutionUpdate
 from covo_fsm.machine.lifecycle import Handler, Lifecycle, Subscription
 from covo_fsm.messages import AssistantMessage, Message, Prompt, UserMessage
@@ -20,8 +19,9 @@ from covo_fsm.model import ModelSettings, Provider
 from covo_fsm.result import Decision, RunResult, Status
 from covo_fsm.runtime import persist
 from covo_fsm.runtime.parts import Parts
-from covo_fsm.runtime.session import Session
 from covo_fsm.runtime.stop import Stop
+from covo_fsm.sessions.session import Session
+from covo_fsm.sessions.store import Store
 from covo_fsm.tools.output import OutputShape
 
 MAX_STEERING = 1000

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from attrs import evolve
 
+from covo_fsm._support.json import dumps, json_copy
 from covo_fsm.errors import (
     ApprovalRequired,
     Deny,
@@ -14,7 +15,6 @@ from covo_fsm.errors import (
 )
 from covo_fsm.hooks.chain import log, status_of_call
 from covo_fsm.hooks.contexts import ToolContext
-from covo_fsm.jsondata import dumps, json_copy
 from covo_fsm.machine.events import SkipReason, ToolExecutionEnd, ToolExecutionStart, ToolSkipped
 from covo_fsm.messages import File, Image, ToolCall, ToolResult
 from covo_fsm.model import ToolSpec
@@ -22,8 +22,8 @@ from covo_fsm.result import Resumption, Status
 from covo_fsm.runtime.persist import append
 from covo_fsm.runtime.results import CANCELLED, EDITED, FAILED, REJECTED, UNKNOWN, not_run, render
 from covo_fsm.runtime.scope import InnerScope
-from covo_fsm.runtime.session import OpenCall
 from covo_fsm.runtime.stop import Stopped
+from covo_fsm.sessions.session import OpenCall
 from covo_fsm.tools.executor import Execution
 
 if TYPE_CHECKING:

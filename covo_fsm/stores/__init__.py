@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from covo_fsm.journal import Journal, Store
+from covo_fsm.sessions.store import Journal, Store
 from covo_fsm.stores.memory import MemoryStore
 
 if TYPE_CHECKING:

@@ -16,8 +16,8 @@ from math import inf
 from time import monotonic
 from typing import Any, TypeVar
 
+from covo_fsm._support.extras import needs
 from covo_fsm.errors import StoreError, UsageError
-from covo_fsm.extras import needs
 from covo_fsm.stores.worker import Worker
 
 with needs("postgres"):

@@ -11,8 +11,8 @@ from functools import partial
 from os import PathLike
 from weakref import WeakValueDictionary
 
+from covo_fsm._support.sqlite import Database, Format
 from covo_fsm.errors import SessionBusy, StoreError
-from covo_fsm.sqlite import Database, Format
 from covo_fsm.stores.worker import Worker
 
 LEASE_SECONDS = 20.0

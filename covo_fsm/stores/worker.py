@@ -8,7 +8,7 @@ from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import TypeVar
 
-from covo_fsm.threads import Job, ThreadCall
+from covo_fsm._support.threads import Job, ThreadCall
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from covo_fsm.agent import Agent
 from covo_fsm.errors import UsageError
 from covo_fsm.hooks.chain import name_of
 from covo_fsm.hooks.extensions import Extension
-from covo_fsm.journal import Store
+from covo_fsm.sessions.store import Store
 from covo_fsm.testing.harness import Harness
 from covo_fsm.testing.laws import Violation, unexpected
 from covo_fsm.testing.runner import TIMEOUT, Runner

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from covo_fsm.errors import StoreError
-from covo_fsm.journal import Journal, Store
+from covo_fsm.sessions.store import Journal, Store
 
 
 class Crashed(StoreError):

@@ -6,8 +6,8 @@ from typing import Any, Literal, Union, get_args, get_origin
 
 import attrs
 
-from covo_fsm.codec import EVENT_FORMAT
-from covo_fsm.convert import TAGS
+from covo_fsm.machine.converter import TAGS
+from covo_fsm.machine.event_json import EVENT_FORMAT
 from covo_fsm.machine.events import AgentEvent, Event
 
 LEAVES: dict[Any, dict[str, Any]] = {

@@ -6,10 +6,10 @@ from typing import Any
 
 from attrs import define, field
 
+from covo_fsm._support.json import dumps
 from covo_fsm.errors import Deny, ProviderError, RunCancelled
 from covo_fsm.hooks.contexts import RunContext, ToolContext, current_run
 from covo_fsm.hooks.lifecycle import PHASES
-from covo_fsm.jsondata import dumps
 from covo_fsm.messages import ToolCall, Usage
 from covo_fsm.model import Finish, ModelRequest
 from covo_fsm.testing.examples import example

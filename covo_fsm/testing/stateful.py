@@ -6,7 +6,7 @@ from typing import Any
 
 from attrs import evolve
 
-from covo_fsm.extras import needs
+from covo_fsm._support.extras import needs
 from covo_fsm.machine.events import AgentEvent
 from covo_fsm.testing.harness import Harness
 from covo_fsm.testing.laws import Violation, broken

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from covo_fsm.errors import SessionBusy, StoreError
-from covo_fsm.journal import Store
+from covo_fsm.sessions.store import Store
 from covo_fsm.testing.laws import Violation
 from covo_fsm.testing.runner import within
 

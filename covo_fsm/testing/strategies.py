@@ -4,8 +4,8 @@ from typing import Any
 
 from attrs import evolve
 
+from covo_fsm._support.extras import needs
 from covo_fsm.errors import IllegalTransition, ProviderError
-from covo_fsm.extras import needs
 from covo_fsm.machine import events as e
 from covo_fsm.machine.core import TRIGGERS
 from covo_fsm.machine.lifecycle import Lifecycle

@@ -6,9 +6,9 @@ from functools import partial
 from os import PathLike
 from typing import Any
 
-from covo_fsm.codec import from_json
 from covo_fsm.errors import IllegalTransition, InvalidFormat
 from covo_fsm.machine.core import TRIGGERS, legal_events
+from covo_fsm.machine.event_json import from_json
 from covo_fsm.machine.events import AgentEvent, Event
 from covo_fsm.machine.position import Position, State
 

@@ -10,10 +10,10 @@ from typing import Any, Concatenate, Generic, Protocol, Self, TypedDict, Unpack,
 from attrs import field, frozen
 from typing_extensions import ParamSpec, TypeVar
 
+from covo_fsm._support.json import json_copy
 from covo_fsm.errors import InvalidArguments, UsageError
 from covo_fsm.hooks.contexts import RunContext, ToolContext
 from covo_fsm.hooks.extensions import ToolHook
-from covo_fsm.jsondata import json_copy
 from covo_fsm.model import ToolSpec
 from covo_fsm.tools.hints import Build, NoSchema, Shapes
 from covo_fsm.tools.records import REQUIRED

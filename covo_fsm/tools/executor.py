@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
+from covo_fsm._support.json import json_copy
+from covo_fsm._support.threads import WAITING_THREAD, ThreadCall, on_new_thread
 from covo_fsm.errors import ApprovalRequired, InvalidArguments, ToolPaused, ToolTimeout, UsageError
 from covo_fsm.hooks.chain import Hook, Pair, Phases, awaited, pay_back, run_guards, status_of_call
 from covo_fsm.hooks.contexts import RunContext, ToolContext
 from covo_fsm.hooks.extensions import Middleware
-from covo_fsm.jsondata import json_copy
 from covo_fsm.machine.lifecycle import is_async
 from covo_fsm.model import ToolSpec
-from covo_fsm.threads import WAITING_THREAD, ThreadCall, on_new_thread
 from covo_fsm.tools.definition import Tool, from_function
 
 

@@ -21,8 +21,8 @@ from typing import Any, NamedTuple, get_args, get_origin
 import msgspec
 import typing_extensions
 
+from covo_fsm._support.json import dumps, json_copy
 from covo_fsm.errors import ToolError
-from covo_fsm.jsondata import dumps, json_copy
 from covo_fsm.tools.keywords import remembering, verdict
 from covo_fsm.tools.records import REQUIRED, UNRESOLVED, Field, fields_of, is_record
 from covo_fsm.tools.validation import Invalid, Schema, Validator, subschemas

@@ -4,8 +4,8 @@ import re
 from contextlib import suppress
 from typing import Any
 
+from covo_fsm._support.json import parse_bounded
 from covo_fsm.errors import InvalidOutput, UsageError
-from covo_fsm.jsondata import parse_bounded
 from covo_fsm.model import OutputSpec
 from covo_fsm.tools.hints import NoSchema, Shapes
 from covo_fsm.tools.records import Field

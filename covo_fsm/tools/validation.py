@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
+from covo_fsm._support.json import json_copy, loads
 from covo_fsm.errors import UsageError
-from covo_fsm.jsondata import json_copy, loads
 from covo_fsm.tools.keywords import mended, remembering
 
 Schema = dict[str, Any]

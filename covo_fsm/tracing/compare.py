@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 from attrs import frozen
 
 from covo_fsm import AgentEvent
-from covo_fsm.codec import to_data
-from covo_fsm.jsondata import dumps
+from covo_fsm._support.json import dumps
+from covo_fsm._support.terminal import printable
 from covo_fsm.machine import events as e
+from covo_fsm.machine.event_json import to_data
 from covo_fsm.policies.redaction import MASK
-from covo_fsm.terminal import printable
 from covo_fsm.tracing.masking import Data, Masker
 from covo_fsm.tracing.outside import LLM_CALL, TOOL_CALL
 

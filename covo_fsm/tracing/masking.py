@@ -6,7 +6,7 @@ from hashlib import blake2b
 from typing import Any
 
 from covo_fsm import UsageError
-from covo_fsm.jsondata import dumps, json_copy
+from covo_fsm._support.json import dumps, json_copy
 from covo_fsm.policies.redaction import MASK, Redactor
 
 Data = dict[str, Any]

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, Self
 from attrs import asdict, fields_dict
 
 from covo_fsm import Lifecycle, RunContext, Usage, UsageError, current_run
+from covo_fsm._support.json import json_copy
 from covo_fsm.errors import describe
 from covo_fsm.hooks.chain import status_of
-from covo_fsm.jsondata import json_copy
 
 if TYPE_CHECKING:
     from covo_fsm.tracing.tracer import Tracer

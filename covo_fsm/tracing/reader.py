@@ -6,8 +6,8 @@ from os import PathLike
 from typing import Any, Self
 
 from covo_fsm import StoreError, UsageError
-from covo_fsm.jsondata import dumps, loads, well_formed
-from covo_fsm.sqlite import Database
+from covo_fsm._support.json import dumps, loads, well_formed
+from covo_fsm._support.sqlite import Database
 from covo_fsm.tracing.masking import alias
 from covo_fsm.tracing.recorded import RecordedRun
 from covo_fsm.tracing.schema import DEFAULT_PATH, TRACES, UNFINISHED

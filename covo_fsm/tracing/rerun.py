@@ -9,7 +9,7 @@ from typing import Any
 from attrs import field, frozen
 
 import covo_fsm as covo
-from covo_fsm.jsondata import json_copy
+from covo_fsm._support.json import json_copy
 from covo_fsm.runtime.parts import Parts
 from covo_fsm.runtime.results import CANCELLED
 from covo_fsm.tracing.capture import Capture

@@ -1,6 +1,6 @@
 """The format of a trace database."""
 
-from covo_fsm.sqlite import Format
+from covo_fsm._support.sqlite import Format
 
 DEFAULT_PATH = "traces.db"
 UNFINISHED = "unfinished"

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from attrs import define, field
 
 import covo_fsm as covo
-from covo_fsm.jsondata import dumps, loads
+from covo_fsm._support.json import dumps, loads
 from covo_fsm.model import Delta, Finish, ReplyItem
 from covo_fsm.policies.redaction import MASK
 from covo_fsm.runtime.results import EDITED, FAILED

@@ -16,11 +16,11 @@ from covo_fsm import (
     ToolResult,
     ToolSkipped,
 )
-from covo_fsm.codec import to_data
-from covo_fsm.history import History
-from covo_fsm.jsondata import dumps, loads
+from covo_fsm._support.json import dumps, loads
+from covo_fsm.machine.event_json import to_data
 from covo_fsm.result import Decision
 from covo_fsm.runtime.results import EDITED, REJECTED, UNKNOWN
+from covo_fsm.sessions.history import History
 from covo_fsm.tracing.recorded import RecordedRun
 from covo_fsm.tracing.script import unmasked
 

@@ -23,9 +23,9 @@ from covo_fsm import (
     UsageError,
     current_run,
 )
+from covo_fsm._support.json import json_copy
+from covo_fsm._support.sqlite import Database
 from covo_fsm.errors import describe
-from covo_fsm.jsondata import json_copy
-from covo_fsm.sqlite import Database
 from covo_fsm.stores.worker import Worker
 from covo_fsm.tracing.masking import Masker, Redact
 from covo_fsm.tracing.outside import Recorder, TracingSession, open_session

@@ -9,8 +9,8 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from covo_fsm import AgentEvent, Message, StoreError
-from covo_fsm.jsondata import dumps, loads
-from covo_fsm.sqlite import Database
+from covo_fsm._support.json import dumps, loads
+from covo_fsm._support.sqlite import Database
 from covo_fsm.tracing.capture import Capture, message_data
 from covo_fsm.tracing.masking import Data, Masker
 from covo_fsm.tracing.rows import Row, Rows

@@ -3,7 +3,7 @@ import signal
 
 import pytest
 
-from covo_fsm.codec import from_json
+from covo_fsm.machine.event_json import from_json
 from tests.support import outline
 
 NASTY = "\x1b]0;title\x07\x9b2J\r\u202e\nagent_end completed"

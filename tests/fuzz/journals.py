@@ -15,7 +15,7 @@ from covo_fsm import (
     to_json,
     tool,
 )
-from covo_fsm.history import sendable
+from covo_fsm.sessions.history import sendable
 from covo_fsm.stores import MemoryStore
 from covo_fsm.testing import check_trace
 from tests.fuzz.mutations import labelled, parsed, unlabelled

@@ -19,9 +19,9 @@ from covo_fsm import (
     current_run,
     tool,
 )
-from covo_fsm.history import History
 from covo_fsm.hooks.contexts import Host
 from covo_fsm.hooks.lifecycle import PHASES
+from covo_fsm.sessions.history import History
 from covo_fsm.testing import ScriptedProvider, call
 from tests.support import add, outline, record
 from tests.tools.helpers import calling, told

@@ -6,8 +6,8 @@ from types import SimpleNamespace as Parts
 import pytest
 
 from covo_fsm import Agent, Deny, LifecycleChain, UsageError, tool
-from covo_fsm.history import History
 from covo_fsm.hooks.contexts import Host, RunContext
+from covo_fsm.sessions.history import History
 from tests.runtime.support import Boom, Hook, raising, scripted
 from tests.support import add
 

@@ -18,7 +18,7 @@ from covo_fsm import (
     TransportError,
     UnsupportedContent,
 )
-from covo_fsm.codec import from_json, to_json
+from covo_fsm.machine.event_json import from_json, to_json
 from tests.providers.mocks import DONE, OK, Mock, delta, piece, respond, sse, streamed, whole
 from tests.support import add, record
 

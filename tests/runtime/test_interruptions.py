@@ -7,10 +7,10 @@ import threading
 import pytest
 
 from covo_fsm import Agent, RunCancelled, tool
+from covo_fsm._support.threads import WAITING_THREAD
 from covo_fsm.hooks.lifecycle import PHASES
 from covo_fsm.runtime import stop
 from covo_fsm.testing import call
-from covo_fsm.threads import WAITING_THREAD
 from tests.properties.grammar import judge
 from tests.runtime.support import Boom, Gate, Hook, forever, scripted, spin
 

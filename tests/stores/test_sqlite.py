@@ -56,7 +56,7 @@ async def test_a_deleted_session_is_in_no_file(store):
 
 
 async def test_an_outside_reader_does_not_prevent_a_deletion(store, monkeypatch):
-    monkeypatch.setattr("covo_fsm.sqlite.EMPTY_LOG_SECONDS", 0)
+    monkeypatch.setattr("covo_fsm._support.sqlite.EMPTY_LOG_SECONDS", 0)
     await write(store, "s", b"1")
     with outsider(store) as db:
         db.executescript("BEGIN; SELECT * FROM records")
@@ -87,7 +87,7 @@ async def test_a_locked_database_does_not_block_the_event_loop(store):
 
 
 async def test_a_database_that_stays_locked_is_an_error(store, monkeypatch):
-    monkeypatch.setattr("covo_fsm.sqlite.BUSY_SECONDS", 0.01)
+    monkeypatch.setattr("covo_fsm._support.sqlite.BUSY_SECONDS", 0.01)
     await write(store, "s", b"1")
     with outsider(store) as db, pytest.raises(StoreError, match="locked"):
         db.execute("BEGIN IMMEDIATE")

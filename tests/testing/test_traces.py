@@ -9,8 +9,8 @@ from jsonschema import Draft202012Validator
 
 from covo_fsm import Agent, ProviderError, from_json, to_json
 from covo_fsm.cli import main
-from covo_fsm.history import sendable
 from covo_fsm.machine.events import EVENT_CLASSES
+from covo_fsm.sessions.history import sendable
 from covo_fsm.testing import ScriptedProvider, TraceViolation, check_trace, event_schema
 from covo_fsm.testing import strategies as st
 from tests.properties.grammar import judge

@@ -1,6 +1,6 @@
 """An ASGI app that serves an agent to web UIs, by the AG-UI protocol."""
 
-from covo_fsm.extras import needs
+from covo_fsm._support.extras import needs
 
 with needs("ag-ui"):
     from covo_fsm.integrations.agui.app import AGUIApp

@@ -11,9 +11,9 @@ from ag_ui.encoder import EventEncoder
 from attrs import frozen
 
 from covo_fsm import HistoryAppend, Message, PendingCall, SessionView, public_view
+from covo_fsm._support.json import dumps
 from covo_fsm.integrations.agui.inbound import Answer
 from covo_fsm.integrations.agui.ledger import KEY, Ledger, digest
-from covo_fsm.jsondata import dumps
 
 STORED = "stored:"  # how the ids of our messages begin
 NOT_SHOWN = "[not shown]"

@@ -1,6 +1,6 @@
 """The tools of an MCP server, as an extension."""
 
-from covo_fsm.extras import needs
+from covo_fsm._support.extras import needs
 
 with needs("mcp"):
     from covo_fsm.integrations.mcp.connection import MCPConnectionError

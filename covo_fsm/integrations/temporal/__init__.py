@@ -1,6 +1,6 @@
 """Background runs on Temporal, which holds ids alone: the conversation stays in the store."""
 
-from covo_fsm.extras import needs
+from covo_fsm._support.extras import needs
 
 with needs("temporal"):
     from covo_fsm.integrations.temporal.activity import agent_activity

@@ -8,9 +8,9 @@ from string import Template
 
 from attrs import evolve
 
+from covo_fsm._support.json import dumps
 from covo_fsm.diagrams.graph import Move, build_graph
 from covo_fsm.errors import UsageError
-from covo_fsm.jsondata import dumps
 from covo_fsm.machine.events import AgentEvent
 from covo_fsm.testing.traces import follow
 from covo_fsm.tracing.page.graph import draw

@@ -5,10 +5,10 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from covo_fsm.jsondata import dumps
+from covo_fsm._support.json import dumps
+from covo_fsm._support.terminal import printable
 from covo_fsm.machine import events
 from covo_fsm.messages import Attachment, Message, ToolCall, ToolResult, Usage
-from covo_fsm.terminal import printable
 from covo_fsm.tracing.outside import LLM_CALL, TOOL_CALL
 
 LONGEST_LABEL = 200

@@ -8,13 +8,13 @@ from typing import Any
 import msgspec
 from attrs import evolve, frozen
 
-from covo_fsm.convert import structure, unstructure
+from covo_fsm._support.json import MAX_DEPTH, bounded, dumps, json_copy, loads
 from covo_fsm.errors import CovoError, InvalidFormat, InvalidHistory, StoreError, UsageError
-from covo_fsm.history import History
-from covo_fsm.journal import Journal, Store
-from covo_fsm.jsondata import MAX_DEPTH, bounded, dumps, json_copy, loads
+from covo_fsm.machine.converter import structure, unstructure
 from covo_fsm.messages import AssistantMessage, Message, ToolResult, UserMessage
 from covo_fsm.result import Approve, Decision, PendingCall, Reject, Resumption
+from covo_fsm.sessions.history import History
+from covo_fsm.sessions.store import Journal, Store
 
 RECORD_FORMAT = 1
 MAX_SESSION_ID = 1024

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, get_origin
 
 import attrs
 
+from covo_fsm._support.json import TOO_DEEP, bounded
 from covo_fsm.errors import InvalidFormat
-from covo_fsm.jsondata import TOO_DEEP, bounded
 from covo_fsm.messages import File, Image, Message, Part
 from covo_fsm.result import Approve, Decision, Reject
 

@@ -5,9 +5,9 @@ from typing import Any, Literal
 
 import msgspec
 
-from covo_fsm.convert import structure, unstructure
+from covo_fsm._support.json import dumps, loads
 from covo_fsm.errors import InvalidFormat, UsageError
-from covo_fsm.jsondata import dumps, loads
+from covo_fsm.machine.converter import structure, unstructure
 from covo_fsm.machine.events import EVENT_CLASSES, AgentEvent, Event
 from covo_fsm.messages import Message
 

@@ -1,0 +1,164 @@
+"""Anthropic's Messages protocol: the replies."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from covo_fsm._support.json import parse_bounded
+from covo_fsm.messages import (
+    Usage,
+)
+from covo_fsm.model import Delta, Finish, FinishReason, ReplyItem
+from covo_fsm.providers.failures import Failed
+from covo_fsm.providers.layout import Block, call_mark, kept_whole, text_mark, without
+from covo_fsm.providers.protocol import present
+from covo_fsm.providers.reader import Reader, arguments_text, count, decoder, text_of
+
+FINISH_REASONS: dict[str, FinishReason] = {
+    "end_turn": "stop",
+    "tool_use": "stop",
+    "stop_sequence": "stop",
+    "max_tokens": "length",
+    "model_context_window_exceeded": "length",
+    "refusal": "refusal",
+    "pause_turn": "pause",
+    "compaction": "pause",
+}
+
+
+class _Message(Struct, gc=False):
+    content: list[Block] | None = None
+    stop_reason: str | None = None
+    usage: dict[str, Any] | None = None
+    error: Any = None
+
+
+class _Event(Struct, gc=False):
+    type: str = ""
+    index: int = 0
+    delta: Block | None = None
+    content_block: Block | None = None
+    message: _Message | None = None
+    usage: dict[str, Any] | None = None
+    error: Any = None
+
+
+_parse_event, _parse_message = decoder(_Event), decoder(_Message)
+
+
+class _Open:
+    """A block, and the pieces of its fields so far."""
+
+    def __init__(self, block: Block) -> None:
+        self.block = block
+        self.kind = block["type"]
+        self.length = 0
+        self.pieces: dict[str, list[str]] = {}
+
+
+class AnthropicReader(Reader):
+    def __init__(self, origin: str) -> None:
+        super().__init__(origin)
+        self._blocks: dict[int, _Open] = {}
+        self._counts: dict[str, Any] = {}
+        self._stop_reason: str | None = None
+
+    def event(self, data: bytes) -> Sequence[ReplyItem]:
+        event = _parse_event(data)
+        if event.type == "content_block_delta":
+            return self._continue(event.index, event.delta or {})
+        if event.error:
+            raise Failed(event.error)
+        if event.type == "content_block_start":
+            return self._start(event.index, event.content_block or {})
+        if event.type == "message_start" and event.message:
+            return self._read_message(event.message)
+        if event.type == "message_delta":
+            self._note_stop(text_of((event.delta or {}).get("stop_reason")))
+            return [self._usage(event.usage)]
+        self.done = event.type == "message_stop"
+        return ()
+
+    def whole(self, body: bytes) -> Sequence[ReplyItem]:
+        message = _parse_message(body)
+        if message.error:
+            raise Failed(message.error)
+        if message.content is None:
+            raise ValueError("it has no content")
+        self.done = True
+        return self._read_message(message)
+
+    def _note_stop(self, reason: str | None) -> None:
+        """A later reason must not hide that the reply was cut."""
+        if reason and FINISH_REASONS.get(self._stop_reason or "end_turn") in ("stop", "pause"):
+            self._stop_reason = reason
+
+    def _read_message(self, message: _Message) -> list[ReplyItem]:
+        self._note_stop(message.stop_reason)
+        blocks = enumerate(message.content or ())
+        return [
+            *(d for n, block in blocks for d in self._start(n, block)),
+            self._usage(message.usage),
+        ]
+
+    def _start(self, index: int, block: Block) -> list[Delta]:
+        if index in self._blocks:
+            raise ValueError(f"block {index} starts twice")
+        self._blocks[index] = opened = _Open(block)
+        if opened.kind == "tool_use":
+            text = arguments_text(block.get("input") or None)
+            return [
+                Delta("tool_call", text, index, text_of(block.get("id")), text_of(block["name"]))
+            ]
+        if opened.kind in ("text", "thinking") and (text := text_of(block.get(opened.kind))):
+            opened.length = len(text)
+            return [Delta(opened.kind, text)]
+        return []
+
+    def _continue(self, index: int, delta: Block) -> Sequence[Delta]:
+        opened = self._blocks[index]
+        if opened.kind == "text" and "text" in delta:
+            opened.length += len(text := text_of(delta["text"]))
+            return (Delta("text", text),) if text else ()
+        if opened.kind == "tool_use" and "partial_json" in delta:
+            text = text_of(delta["partial_json"])
+            return (Delta("tool_call", text, index),) if text else ()
+        for field, value in delta.items():
+            if field == "citation":
+                opened.block["citations"] = opened.block.get("citations") or []
+                opened.block["citations"].append(value)
+            elif field != "type" and isinstance(value, str):
+                opened.pieces.setdefault(field, []).append(value)
+        thinking = text_of(delta.get("thinking"))
+        return (Delta("thinking", thinking),) if thinking else ()
+
+    def _usage(self, usage: dict[str, Any] | None) -> Usage:
+        counts = self._counts = self._counts | present(usage or {})  # later ones replace, not add
+        read = count(counts.get("cache_read_input_tokens"))
+        written = count(counts.get("cache_creation_input_tokens"))
+        thinking = count((counts.get("output_tokens_details") or {}).get("thinking_tokens"))
+        given = count(counts.get("input_tokens")) + read + written
+        return Usage(given, count(counts.get("output_tokens")), read, written, thinking)
+
+    def finish(self) -> Finish | None:
+        if not self.done or not self._stop_reason:
+            return None
+        reason = FINISH_REASONS.get(self._stop_reason, "filter")
+        if reason not in ("stop", "pause"):
+            return Finish(reason, "" if reason == "refusal" else self._stop_reason)
+        layout = []
+        for opened in self._blocks.values():
+            block = opened.block
+            for field, pieces in opened.pieces.items():
+                if field != "partial_json":
+                    block[field] = text_of(block.get(field)) + "".join(pieces)
+                elif text := "".join(pieces):
+                    block["input"] = parse_bounded(text)
+            if opened.kind == "text":
+                layout.append(text_mark(opened.length, without(block, "type", "text")))
+            elif opened.kind == "tool_use":
+                layout.append(call_mark(without(block, "type", "id", "name", "input")))
+            elif opened.kind != "thinking" or block.get("signature"):
+                layout.append(kept_whole(block))
+        return Finish(reason, native=self.native(layout))
