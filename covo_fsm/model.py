@@ -9,7 +9,7 @@ from covo_fsm.errors import UsageError
 from covo_fsm.messages import Message, Native, Usage
 
 DeltaKind = Literal["text", "thinking", "tool_call"]
-FinishReason = Literal["stop", "length", "filter", "refusal", "pause"]
+FinishReason = Literal["stop", "length", "filter", "refusal", "pause", "malformed"]
 
 
 @frozen(kw_only=True)
@@ -100,11 +100,18 @@ class Delta:
 
 @frozen
 class Finish:
-    """The end of a reply. `detail` is the provider's own word for an unusual ending."""
+    """The end of a reply.
+
+    `detail` is the provider's own word for an unusual ending. For a `malformed` reply, which the
+    model is asked to correct, it says what is wrong. `response_id` and `model` are as the provider
+    reports them.
+    """
 
     reason: FinishReason = "stop"
     detail: str = ""
     native: Native | None = None
+    response_id: str = ""
+    model: str = ""
 
 
 ReplyItem = Delta | Usage | Finish

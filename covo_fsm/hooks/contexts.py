@@ -21,7 +21,7 @@ from covo_fsm.messages import (
     Usage,
     UserMessage,
 )
-from covo_fsm.model import ModelRequest, Provider
+from covo_fsm.model import Finish, ModelRequest, Provider
 from covo_fsm.result import Decision, Resumption, RunResult, Status
 from covo_fsm.sessions.history import History, sendable
 
@@ -204,13 +204,14 @@ class AgentContext(RunContext[Deps]):
 class ModelContext(RunContext[Deps]):
     """The context of the model hooks and `check_response`, for one attempt."""
 
-    __slots__ = ("_new_turn", "_request", "_response", "_response_usage")
+    __slots__ = ("_finish", "_new_turn", "_request", "_response", "_response_usage")
 
     def __init__(self, host: Host, request: ModelRequest) -> None:
         RunContext.__init__(self, host)
         self._request = request
         self._response: AssistantMessage | None = None
         self._response_usage = NO_USAGE
+        self._finish: Finish | None = None
         self._new_turn = False
 
     @property
@@ -238,6 +239,11 @@ class ModelContext(RunContext[Deps]):
     def response_usage(self) -> Usage:
         """The tokens of this attempt alone."""
         return self._response_usage
+
+    @property
+    def finish(self) -> Finish | None:
+        """How the provider ended the reply, with its id and model. `None` if it never did."""
+        return self._finish
 
     def retry_in_new_turn(self) -> None:
         """In `after_model_call`, after a `ProviderError`: begin a new turn instead of failing."""

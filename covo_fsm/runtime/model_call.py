@@ -110,7 +110,7 @@ class Attempt:
         taken = run.history.call_ids
         if run.corrections:
             taken = taken | {m.call_id for m in run.corrections if isinstance(m, ToolResult)}
-        self.reply = Reply(taken)
+        self.reply = Reply(taken, request.tools)
         # Until the checks accept a reply, its updates wait here, and no event has its text.
         self.held: list[MessageUpdate] | None = [] if run.parts.hooks.holds_updates else None
 
@@ -128,6 +128,8 @@ class Attempt:
                 context._ended("failed", error)
                 return
             try:
+                if (finish := self.reply.finish) and finish.reason == "malformed":
+                    raise Deny(finish.detail)
                 if not message.tool_calls and not message.unfinished:
                     await self._check_output(message)
                 await run.lifecycle.fire_hooked(REPLY_ACCEPTED, scope)
@@ -163,6 +165,7 @@ class Attempt:
         finally:
             run.usage += reply.usage
             self.context._response_usage = reply.usage
+            self.context._finish = reply.finish
         message = self.context._response = reply.message()
         reply.require_whole(message)
         run.pauses = run.pauses + 1 if message.unfinished else 0

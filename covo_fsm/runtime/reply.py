@@ -1,13 +1,13 @@
 """A provider's pieces, joined into one reply by the same rules for every provider."""
 
-from collections.abc import Set
-from typing import Any
+from collections.abc import Sequence, Set
 
-from covo_fsm._support.json import parse_bounded, well_formed
+from covo_fsm._support.json import well_formed
 from covo_fsm.errors import CutReply, EmptyReply, ProviderError, Refusal, TransportError
 from covo_fsm.machine.events import MessageUpdate
-from covo_fsm.messages import NO_USAGE, AssistantMessage, ToolCall
-from covo_fsm.model import Delta, Finish
+from covo_fsm.messages import NO_USAGE, AssistantMessage
+from covo_fsm.model import Delta, Finish, ToolSpec
+from covo_fsm.tools.reading import read_call
 
 MAX_CHARACTERS = 32 * 2**20
 MAX_PIECES = 2_000_000
@@ -22,23 +22,12 @@ class _Call:
         self.name = ""
         self.pieces: list[str] = []
 
-    def joined(self) -> ToolCall:
-        text = "".join(self.pieces)
-        try:
-            arguments: Any = parse_bounded(text) if text.strip() else {}
-        except ValueError as error:
-            return ToolCall(self.id, self.name, {}, f"not valid JSON ({error})")
-        if not isinstance(arguments, dict):
-            return ToolCall(self.id, self.name, {}, "expected a JSON object")
-        return ToolCall(self.id, self.name, arguments)
-
 
 class Reply:
     """One attempt's reply, so far. Call ids are made unique against `taken`, as they arrive."""
 
-    __slots__ = ("_calls", "_ids", "_pieces", "_size", "_taken", "_texts", "finish", "usage")
-
-    def __init__(self, taken: Set[str]) -> None:
+    def __init__(self, taken: Set[str], offered: Sequence[ToolSpec] = ()) -> None:
+        self._offered = offered
         self.usage = NO_USAGE
         self.finish: Finish | None = None
         self._taken = taken
@@ -82,7 +71,10 @@ class Reply:
         return AssistantMessage(
             "".join(self._texts["text"]),
             "".join(self._texts["thinking"]),
-            [call.joined() for call in self._calls.values()],
+            [
+                read_call(c.id, c.name, "".join(c.pieces), self._offered)
+                for c in self._calls.values()
+            ],
             self.finish.native if self.finish else None,
             self.finish is not None and self.finish.reason == "pause",
         )

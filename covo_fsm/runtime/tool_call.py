@@ -20,11 +20,12 @@ from covo_fsm.messages import File, Image, ToolCall, ToolResult
 from covo_fsm.model import ToolSpec
 from covo_fsm.result import Resumption, Status
 from covo_fsm.runtime.persist import append
-from covo_fsm.runtime.results import CANCELLED, EDITED, FAILED, REJECTED, UNKNOWN, not_run, render
+from covo_fsm.runtime.results import CANCELLED, EDITED, FAILED, REJECTED, UNKNOWN, not_run
 from covo_fsm.runtime.scope import InnerScope
 from covo_fsm.runtime.stop import Stopped
 from covo_fsm.sessions.session import OpenCall
 from covo_fsm.tools.executor import Execution
+from covo_fsm.tools.results import render
 
 if TYPE_CHECKING:
     from covo_fsm.runtime.state import RunState

@@ -33,6 +33,7 @@ class ToolOptions(TypedDict, total=False):
     needs_approval: bool | Callable[[ToolContext[Any]], bool | Awaitable[bool]]
     enabled: bool | Callable[[RunContext[Any]], bool | Awaitable[bool]]
     idempotent: bool
+    parallel: bool | None
     timeout: float | None
     before: ToolHook | Iterable[ToolHook]
     after: ToolHook | Iterable[ToolHook]
@@ -52,6 +53,7 @@ class Options:
     needs_approval: Any = False
     enabled: Any = True
     idempotent: bool = False
+    parallel: bool | None = None
     timeout: float | None = None
     before: tuple[ToolHook, ...] = field(default=(), converter=_hooks)
     after: tuple[ToolHook, ...] = field(default=(), converter=_hooks)
@@ -60,6 +62,8 @@ class Options:
         # Text or a function would count as true, and so switch on what was meant to be off.
         if not isinstance(self.idempotent, bool):
             raise UsageError(f"idempotent is True or False, not {self.idempotent!r}")
+        if not isinstance(self.parallel, bool | None):
+            raise UsageError(f"parallel is True or False, not {self.parallel!r}")
         for name in ("needs_approval", "enabled"):
             if not (isinstance(value := getattr(self, name), bool) or callable(value)):
                 raise UsageError(f"{name} is a bool or a function of the context, not {value!r}")
@@ -120,6 +124,7 @@ class Tool(Generic[P, R]):
         self.func = func
         self.options = Options(**options)
         self.is_async = signature.is_async
+        self.parallel = self.is_async if self.options.parallel is None else self.options.parallel
         self.needs_self = signature.needs_self
         self._context_names = signature.context_names
         self._positional = [p for p in signature.parameters if p.kind is p.POSITIONAL_ONLY]

@@ -111,7 +111,7 @@ def test_a_slip_is_named_at_once(make, says):
 
 
 async def test_an_endless_result_is_not_stored(monkeypatch):
-    monkeypatch.setattr("covo_fsm.runtime.results.MAX_RESULT_CHARACTERS", 5)
+    monkeypatch.setattr("covo_fsm.tools.results.MAX_RESULT_CHARACTERS", 5)
     result = (await paying(tools=[pay]).run("go")).messages[2]
     assert result.is_error
     assert "ran, but its result is over the limit of 5" in result.text
