@@ -3,8 +3,10 @@
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from urllib.parse import SplitResult, urlsplit
 
+from covo_fsm._support.fresh import Source, fresh
 from covo_fsm.errors import AuthenticationError, UsageError
 from covo_fsm.providers.vendors import GENERIC, VENDORS
 
@@ -28,7 +30,7 @@ def _split(url: str, source: str, default_path: str) -> SplitResult:
 class Endpoint:
     """An address, and its key."""
 
-    def __init__(self, vendor_name: str, base_url: str | None, api_key: str | None) -> None:
+    def __init__(self, vendor_name: str, base_url: str | None, api_key: Source[str] | None) -> None:
         if vendor_name not in VENDORS:
             raise UsageError(f"unknown vendor {vendor_name!r}. The vendors: {', '.join(VENDORS)}")
         self.vendor = vendor = VENDORS[vendor_name]
@@ -51,7 +53,9 @@ class Endpoint:
         # How the server behaves goes by its address, since `openai` stands for any server at all.
         by_address = VENDORS[known[0]] if known else GENERIC
         self.likely_vendor = vendor if vendor_name != "openai" else by_address
-        self._key = _clean(api_key, "api_key") if api_key is not None else self._from_environment()
+        self._key = self._from_environment() if api_key is None else api_key
+        if not callable(self._key):
+            self._key = _clean(self._key, "api_key")
         self._key_was_given = api_key is not None
 
     def _home(self) -> SplitResult | None:
@@ -79,8 +83,10 @@ class Endpoint:
             return f"{'check' if self._key else 'set'} {name}, or pass api_key="
         return f"pass api_key=, since {name} is sent only to the address that it belongs to"
 
-    def key(self, required: bool) -> str:
-        """The key. Only now is a missing one an error: an agent can be built without it."""
+    async def key(self, required: bool) -> str:
+        """One request's key. Only now is a missing one an error: an agent is built without it."""
+        if callable(self._key):
+            return await _ask(self._key)
         if not self._key and not self._key_was_given:
             self._key = self._from_environment()
         if not self._key and self._needs_key and required:
@@ -94,8 +100,24 @@ class Endpoint:
         return parts._replace(path=parts.path + path, query=query).geturl()
 
     def secrets(self) -> list[str]:
-        """What must not appear in an error."""
-        return [self._key, *(pair.partition("=")[2] for pair in self._parts.query.split("&"))]
+        """What in the address must not appear in an error."""
+        return [pair.partition("=")[2] for pair in self._parts.query.split("&")]
+
+
+async def _ask(function: Source[str]) -> str:
+    try:
+        key = await fresh(function)
+    except Exception as error:
+        problem = f"raised {type(error).__name__}"
+    else:
+        with suppress(UsageError):
+            if key := _clean(key, "the key"):
+                return key
+        problem = "returned no key: it must return one line of ASCII text"
+    # Raised out here, it has no link to the function's own error, which may quote a secret.
+    raise AuthenticationError(
+        f"the api_key function {problem}", hint="call it yourself to see the details"
+    )
 
 
 def checked_headers(headers: Mapping[str, str]) -> dict[str, str]:

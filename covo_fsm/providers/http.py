@@ -6,8 +6,10 @@ import sys
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import aclosing, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from covo_fsm._support.fresh import Source
 from covo_fsm._support.json import well_formed
 from covo_fsm._support.threads import wait_out
 from covo_fsm.errors import ProviderError, TransportError, UsageError
@@ -48,7 +50,7 @@ class HttpProvider:
         model: str,
         *,
         base_url: str | None = None,
-        api_key: str | None = None,
+        api_key: Source[str] | None = None,
         http_client: "httpx.AsyncClient | None" = None,
         stream: bool = True,
         headers: Mapping[str, str] | None = None,
@@ -68,7 +70,7 @@ class HttpProvider:
         self._client = http_client
         self._extra_headers = checked_headers(headers or {})
         self._timeout = timeout
-        self._prepared: tuple[httpx.URL, httpx.Headers, Any] | None = None
+        self._prepared: dict[str, tuple[httpx.URL, httpx.Headers, Any]] = {}  # for the last key
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r}, base_url={self._endpoint.address!r})"
@@ -98,9 +100,10 @@ class HttpProvider:
             raise UsageError(f"real model requests are forbidden here, and {self!r} was asked")
         body = self._wire.body(request)
         reader = self._wire.reader(self._wire.origin)
+        key = await self._endpoint.key(required=not self._extra_headers)
         pool = response = None
         try:
-            url, headers, route = self._prepared or self._prepare()
+            url, headers, route = self._prepared.get(key) or self._prepare(key)
             if self._client is None:
                 from covo_fsm.providers.connections import acquire
 
@@ -143,7 +146,7 @@ class HttpProvider:
         except (ProviderError, UsageError):
             raise
         except Exception as error:
-            failure = self._failure(error, response)
+            failure = self._failure(error, response, key)
         finally:
             if pool is not None:
                 try:
@@ -156,8 +159,7 @@ class HttpProvider:
                 await asyncio.sleep(0)  # where a cancellation that was put off strikes
         raise failure  # out here, it has no link to an exception that holds the request's headers
 
-    def _prepare(self) -> "tuple[httpx.URL, httpx.Headers, Any]":
-        key = self._endpoint.key(required=not self._extra_headers)
+    def _prepare(self, key: str) -> "tuple[httpx.URL, httpx.Headers, Any]":
         import httpx
 
         url, route = self._endpoint.url(*self._wire.path()), None
@@ -167,8 +169,9 @@ class HttpProvider:
             route = route_to(url)
         headers = {"content-type": "application/json", "user-agent": "covo-fsm"}
         headers |= {"accept-encoding": "identity"} | self._wire.headers(key) | self._extra_headers
-        self._prepared = httpx.URL(url), httpx.Headers(headers), route
-        return self._prepared
+        prepared = httpx.URL(url), httpx.Headers(headers), route
+        self._prepared = {key: prepared}
+        return prepared
 
     async def _send(
         self, url: "httpx.URL", headers: "httpx.Headers", body: bytes, transport: Any
@@ -194,14 +197,16 @@ class HttpProvider:
         )
         return await self._client.send(request, stream=True, follow_redirects=False)
 
-    def _failure(self, error: Exception, response: "httpx.Response | None") -> ProviderError:
-        address = self._endpoint.address
+    def _failure(
+        self, error: Exception, response: "httpx.Response | None", key: str
+    ) -> ProviderError:
+        address, redact = self._endpoint.address, partial(self._redact, key)
         if isinstance(error, Failed):
             assert response is not None
             status = None if response.status_code == 200 else response.status_code
             hint = self._endpoint.key_hint
-            return provider_error(error.error, status, response.headers, hint, self._redact)
-        text = self._redact(" ".join(str(error).split()))[:400]
+            return provider_error(error.error, status, response.headers, hint, redact)
+        text = redact(" ".join(str(error).split()))[:400]
         if isinstance(error, Unreadable):
             return ProviderError(
                 f"cannot read the reply from {address}: {text}",
@@ -216,9 +221,9 @@ class HttpProvider:
             hint=hint,
         )
 
-    def _redact(self, text: str) -> str:
+    def _redact(self, key: str, text: str) -> str:
         words = [word for value in self._extra_headers.values() for word in value.split()]
-        key, *others = self._endpoint.secrets()
+        others = self._endpoint.secrets()
         for secret in [key] * (len(key) > 3) + [s for s in others + words if len(s) > 11]:
             text = text.replace(secret, "[redacted]")
         return well_formed(text)
