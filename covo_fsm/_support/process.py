@@ -1,12 +1,13 @@
 """What happens to the package's threads and connections when the process forks or exits."""
 
 import atexit
-import logging
 import os
 from collections.abc import Callable
 from enum import IntEnum, auto
 from typing import Any, Generic, TypeVar
 from weakref import WeakSet
+
+from covo_fsm._support.log import log
 
 T = TypeVar("T")
 
@@ -76,7 +77,7 @@ def _exit() -> None:
             try:
                 callback()
             except Exception:
-                logging.getLogger("covo_fsm").exception("could not clean up at exit")
+                log.exception("could not clean up at exit")
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,19 +1,17 @@
 """Hooks in order: guards stop at the first refusal, and after-halves are paid back in reverse."""
 
 import asyncio
-import logging
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Sequence
 from inspect import isawaitable, signature
 from typing import Any, NamedTuple
 
+from covo_fsm._support.log import log as log
 from covo_fsm.errors import ApprovalRequired, Deny, ReplyRejected, RunCancelled, UsageError
 from covo_fsm.hooks.contexts import BrokenContract, Deps, RunContext
 from covo_fsm.hooks.lifecycle import PHASES, BaseLifecycleHook, LifecycleHook
 from covo_fsm.messages import Message
 from covo_fsm.model import ModelRequest
 from covo_fsm.result import Status
-
-log = logging.getLogger("covo_fsm")
 
 Hook = Callable[[Any], Any]
 

@@ -23,7 +23,7 @@ from covo_fsm import (
     UserMessage,
     to_json,
 )
-from covo_fsm.policies.redaction import Redactor
+from covo_fsm._support.redaction import Redactor
 
 AUDIT_FORMAT = 1
 

@@ -1,7 +1,6 @@
 """Keeping a history within the model's context window."""
 
 import json
-import logging
 from collections.abc import Awaitable, Callable, Sequence
 from inspect import isawaitable
 from typing import Any
@@ -23,8 +22,9 @@ from covo_fsm import (
     UsageError,
     UserMessage,
 )
+from covo_fsm._support.log import logger
 
-log = logging.getLogger("covo_fsm.compaction")
+log = logger("covo_fsm.compaction")
 
 # Given the messages to drop, a strategy returns what stands in for them.
 Strategy = Callable[

@@ -7,6 +7,7 @@ import os
 import threading
 from os import PathLike
 
+from covo_fsm._support.log import logger as masked_logger
 from covo_fsm.policies.audit import AuditRecord
 
 
@@ -14,7 +15,7 @@ class LoggingSink:
     """Logs each record as one line of JSON, by default to `covo_fsm.audit` at INFO."""
 
     def __init__(self, logger: logging.Logger | None = None, level: int = logging.INFO) -> None:
-        self._logger = logger or logging.getLogger("covo_fsm.audit")
+        self._logger = logger or masked_logger("covo_fsm.audit")
         self._level = level
 
     def __call__(self, record: AuditRecord) -> None:

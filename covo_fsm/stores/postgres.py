@@ -5,7 +5,6 @@ to repeat, so one whose answer is lost is simply sent again.
 """
 
 import hashlib
-import logging
 import os
 import re
 import threading
@@ -16,6 +15,7 @@ from time import monotonic
 from typing import Any
 from weakref import WeakValueDictionary
 
+from covo_fsm._support.log import log
 from covo_fsm.errors import SessionBusy, StoreError, UsageError
 from covo_fsm.stores.postgres_pool import Connection, Link, Pool, Server
 from covo_fsm.stores.worker import Worker
@@ -216,7 +216,7 @@ class PostgresStore:
         try:
             self._lease_link.run(renew, monotonic() + RENEW_SECONDS, threading.Event())
         except StoreError as error:  # a run that loses its lease learns so as it writes
-            logging.getLogger("covo_fsm").warning("could not renew session leases: %s", error)
+            log.warning("could not renew session leases: %s", error)
         return True
 
 

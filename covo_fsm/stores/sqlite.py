@@ -1,6 +1,5 @@
 """Sessions in a SQLite file that the processes of one machine may share."""
 
-import logging
 import os
 import platform
 import sqlite3
@@ -11,6 +10,7 @@ from functools import partial
 from os import PathLike
 from weakref import WeakValueDictionary
 
+from covo_fsm._support.log import log
 from covo_fsm._support.sqlite import Database, Format
 from covo_fsm.errors import SessionBusy, StoreError
 from covo_fsm.stores.worker import Worker
@@ -148,7 +148,7 @@ class SQLiteStore:
                         [(time.time() + LEASE_SECONDS, j.key, j.holder) for j in mine],
                     )
             except StoreError as error:  # a run that loses its lease learns so as it writes
-                logging.getLogger("covo_fsm").warning("could not renew session leases: %s", error)
+                log.warning("could not renew session leases: %s", error)
         return bool(mine)
 
 

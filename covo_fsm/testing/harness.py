@@ -107,7 +107,7 @@ class Harness:
 
     async def play(self, steps: Sequence[Step]) -> None:
         """Run steps of different sessions at the same time."""
-        log.addFilter(self._logged)
+        log.filters.insert(0, self._logged)  # before the one that masks
         try:
             tasks = [asyncio.create_task(self._play(step)) for step in steps]
             _, waiting = await asyncio.wait(tasks, timeout=self.timeout)

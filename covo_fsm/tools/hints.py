@@ -10,7 +10,6 @@ import datetime
 import decimal
 import enum
 import inspect
-import logging
 import types
 import typing
 from collections.abc import Callable, Mapping
@@ -22,6 +21,7 @@ import msgspec
 import typing_extensions
 
 from covo_fsm._support.json import dumps, json_copy
+from covo_fsm._support.log import log
 from covo_fsm.errors import ToolError
 from covo_fsm.tools.keywords import remembering, verdict
 from covo_fsm.tools.records import REQUIRED, UNRESOLVED, Field, fields_of, is_record
@@ -79,7 +79,7 @@ def _at(key: str | int, build: Build, value: Any) -> Any:
     except (ValueError, TypeError, ArithmeticError, ToolError) as error:
         raise Invalid(str(error), [key]) from None
     except Exception as error:  # from a class of the user's; the text is not for the model
-        logging.getLogger("covo_fsm").error("a value could not be built", exc_info=error)
+        log.error("a value could not be built", exc_info=error)
         raise Invalid("this value was not accepted", [key]) from None
 
 

@@ -14,8 +14,8 @@ from covo_fsm import (
     ToolExecutionEnd,
     ToolExecutionUpdate,
 )
+from covo_fsm._support.redaction import MASK
 from covo_fsm.machine.converter import unstructure
-from covo_fsm.policies.redaction import MASK
 from covo_fsm.tracing.masking import NESTED, WRITTEN, Data, Masker, Slot
 
 

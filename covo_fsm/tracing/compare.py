@@ -8,10 +8,10 @@ from attrs import frozen
 
 from covo_fsm import AgentEvent
 from covo_fsm._support.json import dumps
+from covo_fsm._support.redaction import MASK
 from covo_fsm._support.terminal import printable
 from covo_fsm.machine import events as e
 from covo_fsm.machine.event_json import to_data
-from covo_fsm.policies.redaction import MASK
 from covo_fsm.tracing.masking import Data, Masker
 from covo_fsm.tracing.outside import LLM_CALL, TOOL_CALL
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from covo_fsm import UsageError
 from covo_fsm._support.json import dumps, json_copy
-from covo_fsm.policies.redaction import MASK, Redactor
+from covo_fsm._support.redaction import MASK, Redactor
 
 Data = dict[str, Any]
 Redact = Callable[[Any], Any]

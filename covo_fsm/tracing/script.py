@@ -9,8 +9,8 @@ from attrs import define, field
 
 import covo_fsm as covo
 from covo_fsm._support.json import dumps, loads
+from covo_fsm._support.redaction import MASK
 from covo_fsm.model import Delta, Finish, ReplyItem
-from covo_fsm.policies.redaction import MASK
 from covo_fsm.runtime.results import EDITED, FAILED
 from covo_fsm.testing.examples import example
 from covo_fsm.tracing.outside import LLM_CALL, usage_in

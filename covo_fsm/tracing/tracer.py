@@ -1,7 +1,6 @@
 """The subscriber that records runs."""
 
 import atexit
-import logging
 import os
 import threading
 import weakref
@@ -24,6 +23,7 @@ from covo_fsm import (
     current_run,
 )
 from covo_fsm._support.json import json_copy
+from covo_fsm._support.log import logger
 from covo_fsm._support.sqlite import Database
 from covo_fsm.errors import describe
 from covo_fsm.stores.worker import Worker
@@ -35,7 +35,7 @@ from covo_fsm.tracing.writer import Noted, Writer
 WRITE_EVERY = 0.25
 REMEMBERED_FAILURES = 10_000
 
-log = logging.getLogger("covo_fsm.tracing")
+log = logger("covo_fsm.tracing")
 
 # Subscribers are called in the task of the call, whose context its tool's threads and tasks copy.
 _CALL: ContextVar[ToolExecutionStart | None] = ContextVar("covo_fsm_traced_call", default=None)

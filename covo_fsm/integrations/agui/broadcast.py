@@ -1,7 +1,6 @@
 """One detached run, translated once for any number of listeners."""
 
 import asyncio
-import logging
 from typing import Any
 
 from ag_ui import core as ui
@@ -25,6 +24,7 @@ from covo_fsm import (
     current_run,
     public_view,
 )
+from covo_fsm._support.log import log
 from covo_fsm.integrations.agui.ledger import Ledger, Receipt, confirm_prompt
 from covo_fsm.integrations.agui.listener import Listener
 from covo_fsm.integrations.agui.outbound import (
@@ -34,8 +34,6 @@ from covo_fsm.integrations.agui.outbound import (
     encode,
     ending_of,
 )
-
-log = logging.getLogger("covo_fsm")
 
 
 class _AlreadyTaken(RunCancelled):

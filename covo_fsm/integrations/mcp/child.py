@@ -5,7 +5,6 @@ a dead server whose own child still holds the pipe.
 """
 
 import json
-import logging
 import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
@@ -18,13 +17,13 @@ from mcp.os.posix.utilities import terminate_posix_process_tree
 from mcp.os.win32 import utilities as windows
 from mcp.shared.message import SessionMessage
 
+from covo_fsm._support.log import log
+
 MAX_REPLY_BYTES = 32 * 2**20
 TOO_LARGE = f"a reply is over the limit of {MAX_REPLY_BYTES} bytes"
 EXIT_GRACE = 2.0  # seconds in which a child may exit by itself, once its input is closed
 POLL = 0.1
 CLOSED = (anyio.BrokenResourceError, anyio.ClosedResourceError, anyio.IncompleteRead, OSError)
-
-log = logging.getLogger("covo_fsm")
 
 
 @asynccontextmanager

@@ -18,8 +18,8 @@ from mcp import Client, types
 from mcp.shared.exceptions import ConnectionClosedError, MCPError
 
 from covo_fsm import CovoError, ToolError
+from covo_fsm._support.redaction import MASK
 from covo_fsm.integrations.mcp.transports import Http, Refused, Stdio
-from covo_fsm.policies.redaction import MASK
 
 MAX_PAGES = 1000
 MAX_TOOLS = 10_000

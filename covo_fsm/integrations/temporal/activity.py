@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import logging
 from collections.abc import Awaitable, Callable
 from datetime import timedelta
 from functools import partial
@@ -25,6 +24,7 @@ from covo_fsm import (
     StoreError,
     UsageError,
 )
+from covo_fsm._support.log import log
 from covo_fsm.integrations.temporal import prompts
 from covo_fsm.integrations.temporal.workflow import ACTIVITY, Step, Verdict, Waiting
 
@@ -48,7 +48,7 @@ def agent_activity(
                 await agent.delete_session(step.prompt_id)
             return waiting
         except Exception as error:
-            logging.getLogger("covo_fsm").exception("the run of %r failed", step.session_id)
+            log.exception("the run of %r failed", step.session_id)
             failure = _as_failure(error)
         finally:
             heart.cancel()
