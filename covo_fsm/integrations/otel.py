@@ -41,11 +41,22 @@ PROVIDER_NAMES = {  # where the conventions' name is not ours
     "azure": "azure.ai.openai",
     "gemini": "gcp.gemini",
     "google": "gcp.gemini",
+    "vertex": "gcp.vertex_ai",
+    "bedrock": "aws.bedrock",
     "mistral": "mistral_ai",
+    "xai": "x_ai",
+}
+FINISH_REASONS = {"length": "length", "filter": "content_filter", "refusal": "content_filter"}
+TOKENS = {  # the conventions' names for the fields of `Usage`
+    "input_tokens": "input_tokens",
+    "output_tokens": "output_tokens",
+    "cache_read.input_tokens": "cached_tokens",
+    "cache_write.input_tokens": "cache_write_tokens",
+    "reasoning.output_tokens": "reasoning_tokens",
 }
 DURATIONS = {
     "invoke_agent": "gen_ai.invoke_agent.duration",
-    "chat": "gen_ai.client.operation.duration",
+    "chat": "gen_ai.client.inference.duration",
     "execute_tool": "gen_ai.execute_tool.duration",
 }
 SECOND_BUCKETS = [0.01 * 2**n for n in range(14)]
@@ -86,11 +97,18 @@ class OpenTelemetryHook(BaseLifecycleHook[Any]):
             )
             for operation, name in DURATIONS.items()
         }
-        self._tokens = meter.create_histogram(
-            "gen_ai.client.token.usage",
-            "{token}",
-            explicit_bucket_boundaries_advisory=TOKEN_BUCKETS,
-        )
+        self._token_totals = {
+            field: meter.create_counter(f"gen_ai.client.inference.usage.{name}", "{token}")
+            for name, field in TOKENS.items()
+        }
+        self._tokens_per_request = {
+            field: meter.create_histogram(
+                f"gen_ai.client.inference.operation.{field}",
+                "{token}",
+                explicit_bucket_boundaries_advisory=TOKEN_BUCKETS,
+            )
+            for field in ("input_tokens", "output_tokens")
+        }
         self._runs: dict[str, _Run] = {}
 
     def before_any_run(self, context: AgentContext[Any]) -> None:
@@ -194,19 +212,36 @@ class _Run:
         )
 
     def end_chat(self, event: MessageEnd) -> None:
-        chat, usage, reason = self.chat, event.usage, "error"
+        assert self.attempt is not None
+        chat, reason = self.chat, "error"
         if event.status == "completed":
             reason = "tool_call" if event.message.tool_calls else "stop"
-        chat.span.set_attributes(_usage(usage) | {"gen_ai.response.finish_reasons": [reason]})
-        if usage.total_tokens:  # or else the provider did not say
-            for kind, count in (("input", usage.input_tokens), ("output", usage.output_tokens)):
-                self.hook._tokens.record(count, chat.labels | {"gen_ai.token.type": kind})
-        finish = {"finish_reason": reason}
+        details = _usage(event.usage)
+        if finish := self.attempt.finish:
+            reason = FINISH_REASONS.get(finish.reason, reason)
+            if finish.response_id:
+                details["gen_ai.response.id"] = finish.response_id
+            if finish.model:
+                chat.labels["gen_ai.response.model"] = details["gen_ai.response.model"] = (
+                    finish.model
+                )
+        chat.span.set_attributes(details | {"gen_ai.response.finish_reasons": [reason]})
+        self.count_tokens(event.usage, chat.labels)
         chat.end(
             event.status,
             event.error,
-            lambda: {"gen_ai.output.messages": [_message(event.message) | finish]},
+            lambda: {
+                "gen_ai.output.messages": [_message(event.message) | {"finish_reason": reason}]
+            },
         )
+
+    def count_tokens(self, usage: Usage, labels: Attributes) -> None:
+        for field, counter in self.hook._token_totals.items():
+            if count := getattr(usage, field):  # `Usage` does not tell text from images
+                counter.add(count, labels | {"gen_ai.token.modality": "unknown"})
+        if usage.total_tokens:  # or else the provider did not say
+            for field, histogram in self.hook._tokens_per_request.items():
+                histogram.record(getattr(usage, field), labels)
 
     def start_call(self, event: ToolExecutionStart) -> None:
         labels = {"gen_ai.tool.name": event.name, "gen_ai.tool.type": "function"}
@@ -263,13 +298,7 @@ def _conversation(session_id: str | None) -> Attributes:
 
 
 def _usage(usage: Usage) -> Attributes:
-    counts = {
-        "gen_ai.usage.input_tokens": usage.input_tokens,
-        "gen_ai.usage.output_tokens": usage.output_tokens,
-        "gen_ai.usage.cache_read.input_tokens": usage.cached_tokens,
-        "gen_ai.usage.cache_creation.input_tokens": usage.cache_write_tokens,
-        "gen_ai.usage.reasoning.output_tokens": usage.reasoning_tokens,
-    }
+    counts = {f"gen_ai.usage.{name}": getattr(usage, field) for name, field in TOKENS.items()}
     return {key: count for key, count in counts.items() if count}
 
 

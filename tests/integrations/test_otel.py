@@ -1,5 +1,6 @@
 import asyncio
 import json
+from contextlib import suppress
 
 import httpx
 import pytest
@@ -23,6 +24,7 @@ from covo_fsm import (
     tool,
 )
 from covo_fsm.integrations.otel import OpenTelemetryHook
+from covo_fsm.model import Delta, Finish
 from covo_fsm.policies import GuardrailHook, Redactor
 from covo_fsm.providers import Anthropic, Gemini, OpenAIChat, OpenAIResponses
 from covo_fsm.testing import ScriptedProvider, call, check_hook
@@ -103,10 +105,34 @@ async def test_spans_and_metrics_follow_the_conventions(otel):
     assert added.attributes["gen_ai.tool.call.id"] == result.messages[2].call_id
     assert run.attributes["gen_ai.usage.input_tokens"] == 30
     assert run.attributes["covo_fsm.run_id"] == result.run_id
-    tokens = otel.points("gen_ai.client.token.usage")
-    assert {p.attributes["gen_ai.token.type"]: p.sum for p in tokens} == {"input": 30, "output": 3}
-    for name, count in [("client.operation", 2), ("execute_tool", 1), ("invoke_agent", 1)]:
+    for name, total in [("input_tokens", 30), ("output_tokens", 3)]:
+        (counted,) = otel.points(f"gen_ai.client.inference.usage.{name}")
+        (spread,) = otel.points(f"gen_ai.client.inference.operation.{name}")
+        assert (counted.value, spread.sum, spread.count) == (total, total, 2)
+        assert counted.attributes["gen_ai.token.modality"] == "unknown"
+    for name, count in [("client.inference", 2), ("execute_tool", 1), ("invoke_agent", 1)]:
         assert [point.count for point in otel.points(f"gen_ai.{name}.duration")] == [count]
+
+
+@pytest.mark.parametrize(
+    ("reason", "reported"), [("stop", "stop"), ("length", "length"), ("filter", "content_filter")]
+)
+async def test_a_chat_span_tells_what_the_provider_said_of_its_reply(otel, reason, reported):
+    class Model:
+        async def stream(self, request):
+            yield Delta("text", "Once upon")
+            yield Usage(10, 2, cache_write_tokens=8)
+            yield Finish(reason, response_id="r1", model="m-2027")
+
+    with suppress(ProviderError):
+        await Agent(Model(), hooks=[otel.hook()]).run("Go")
+    chat = otel.spans[0].attributes
+    assert chat["gen_ai.response.finish_reasons"] == (reported,)
+    assert (chat["gen_ai.response.id"], chat["gen_ai.response.model"]) == ("r1", "m-2027")
+    assert chat["gen_ai.usage.cache_write.input_tokens"] == 8
+    (written,) = otel.points("gen_ai.client.inference.usage.cache_write.input_tokens")
+    assert written.attributes["gen_ai.response.model"] == "m-2027"
+    assert "gen_ai.response.id" not in written.attributes
 
 
 @pytest.mark.parametrize("at_once", [1, 32])
@@ -187,7 +213,7 @@ async def test_a_request_names_its_vendor_and_server(otel, kind, url, vendor, to
         model = kind("m", base_url=url, vendor=vendor, api_key="secret", http_client=client)
         with pytest.raises(ProviderError):
             await Agent(model, hooks=[otel.hook()]).run("Go")
-    (point,) = otel.points("gen_ai.client.operation.duration")
+    (point,) = otel.points("gen_ai.client.inference.duration")
     for found in (otel.spans[0].attributes, point.attributes):
         assert (
             found["gen_ai.provider.name"],
