@@ -1,8 +1,9 @@
-"""Taking secrets out of what is written down. The audit trail and the tracer share this."""
+"""Taking secrets out of what is written down. Logs, audits and traces share this."""
 
 import re
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable, Sequence, Sized
 from functools import lru_cache, reduce
+from itertools import accumulate
 from typing import Any
 
 from covo_fsm._support.json import dumps, parse_bounded
@@ -13,20 +14,20 @@ LONGEST_KEY = 200  # only the end of a key counts, and the cache must not hold w
 
 # A key is sensitive if it ends in one of these, whatever its case and separators.
 SENSITIVE_KEYS = (
-    *(
-        "password",
-        "passwd",
-        "pass_phrase",
-        "pass_word",
-        "secret",
-        "token",
-        "credential",
-        "credentials",
-    ),
+    *("password", "passwd", "pass_phrase", "pass_word", "secret", "token"),
+    *("credential", "credentials", "pgpass", "sshpass", "dbpass"),
     *("api_key", "access_key", "private_key", "secret_key", "authorization", "cookie"),
     *("passwords", "pwd", "secrets", "api_keys", "cookies", "secret_key_base"),
     *("account_key", "signing_key", "encryption_key", "subscription_key"),
+    *("master_key", "license_key", "auth_key", "ssh_key", "consumer_key", "service_role_key"),
+    *("stripe_key", "openai_key", "anthropic_key"),
     *("card_number", "cvv", "ssn"),
+)
+# After one of these, "key" or "pass" names no secret.
+ORDINARY = (
+    *("sort", "primary", "foreign", "partition", "range", "hash", "row", "unique", "index"),
+    *("cache", "object", "s3", "routing", "idempotency", "lookup", "group", "project", "issue"),
+    *("public", "publishable", "first", "second", "last", "single", "boarding", "test", "tests"),
 )
 # Each shape comes with text that it must contain, which is far quicker to look for.
 TOKEN_SHAPES = {
@@ -41,6 +42,15 @@ TOKEN_SHAPES = {
     ("private key",): r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY(?s:.*?)(?:-----END [A-Z ]*-----|\Z)",
     ("bearer ",): r"(?P<kept>\b(?i:bearer) )(?![a-z]{8,15}(?![\w~+/=-]|\.\w))[\w.~+/=-]{8,}",
     ("://",): r'(?P<kept>://(?:[^\s:/@"]{0,200}+:(?!\d{1,5}[?#])|(?=[\w-]{20,}+@)))[^\s/"]+(?=@)',
+    ("@",): (  # a password with a slash in it, and the connection strings of Oracle and Go
+        r"""(?P<kept>://[^\s:/@"\[]{0,200}+:(?!\d{1,5}\b)|\bjdbc:oracle:\w{1,9}:\w{1,99}/"""
+        r"""|\w:(?=[^\s:@]{1,200}+@tcp\())[^\s"@]{1,200}+(?=@)"""
+    ),
+    ("hook", "telegram"): (  # whoever has such an address can post to it
+        r"(?P<kept>hooks\.(?:slack|zapier)\.com/\w{1,20}/|api\.telegram\.org/bot"
+        r"|discord(?:app)?\.com/api/(?:v\d\d?/)?webhooks/|\.office(?:365)?\.com/webhook(?:b2)?/)"
+        r"[\w/@:%.-]++"
+    ),
     ("sig=", "signature=", "key="): r"""(?P<kept>[?&](?i:sig|key|[\w-]{0,9}signature)=)[^\s&"']+""",
     # These headers hold several words, or several cookies. A quote after "=" is part of one.
     ("authorization:", "cookie:"): (
@@ -59,6 +69,39 @@ _BARE = r"""(?:[^\s,;&"'}]|[,;&](?![\s"']|\Z|[\w.-]{1,40}+[=:]))++"""
 _LEAD = r"(?i:bearer |basic |token )|(?:\d{4,6} ){2,4}(?=\d)"  # a scheme, or most of a card number
 _VALUE = rf"(?:[bru]?(?:{_QUOTED})|{_BRACKETED}(?:\w{_BARE})?|(?:{_LEAD})?{_BARE})"
 _GIVES = r"""\\{0,3}["'*]{0,2}[ \t]{0,8}(?:=>|:=|:(?:\*\*)?|=(?!= ))[ \t]{0,8}"""
+
+# Short words that name a secret only in some company. Each looks ahead, at its value.
+_NO_VERDICT = r"""(?!(?i:true|false|null|none|yes|no|\d{1,3})(?![^\s,;})"'])|[{\[])"""
+_RANDOM = r"(?=[A-Za-z_]{0,99}+\d)(?=[\d_]{0,99}+[A-Za-z])\w{16}"
+_STAGE = r"(?:_?\d\d?|_(?:PROD|PRODUCTION|STAGING|DEV|LIVE|TEST|OLD|NEW))"
+_SHORT_NAMES = {
+    rf"(?<=[A-Z\d]_)(?:KEY|PASS|PW|AUTH|PAT|SALT){_STAGE}?": _NO_VERDICT,  # STRIPE_KEY
+    rf"(?:PASSWORD|SECRET|TOKEN){_STAGE}": _NO_VERDICT,
+    r"(?<![A-Za-z])(?:pass|PASS(?!:))|(?<=[a-z])Pass|(?<=_)pw": _NO_VERDICT,  # not "bypass"
+    r"(?<=[a-z\d][_-])key|(?<=[a-z\d])Key": _RANDOM,
+}
+_SHORT_NAME = "(?=[KPASTkp])(?i:{})(?:{})".format(
+    "".join(f"(?<!{word}[-_ ])(?<!{word})" for word in ORDINARY),
+    "|".join(
+        rf"""(?:{name})(?=(?>{_GIVES}\\?["']?){then})""" for name, then in _SHORT_NAMES.items()
+    ),
+)
+_SHORT_CLUES = ("key", "pass", "secret", "token", "_pw", "_auth", "_pat", "_salt")
+
+# Options that take a password, in a command line or in the repr of a list of its words.
+_GAP = r"""(?:[ =]|["'], ["'])"""
+_LATER = r"""\b(?:\\\n|[^\n|;&]){0,300}? ["']?"""  # in the same command
+_OPTIONS = (
+    rf"(?<![\w-])(?:-s?[uU]{_GAP}?|--(?:user|proxy-user|auth){_GAP})"
+    r"""(?=["']?+(?!\d++:\d++(?!\w))[\w.@$-]{0,200}+:(?!//))""",  # user:password, not uid:gid
+    rf"--(?:\w{{1,20}}-)?pass(?:word)?{_GAP}(?!-)",
+    rf"\b(?:mysql|mariadb)\w{{0,9}}{_LATER}-p(?!{_GAP})",
+    rf"\b(?:sshpass|mongo\w{{0,9}}|(?:docker|podman|az){_GAP}login){_LATER}-p{_GAP}?",
+    rf"\bredis-cli{_LATER}-a{_GAP}",
+    rf"\bsqlcmd{_LATER}-P{_GAP}?",
+)
+_OPTION = re.compile(rf"""(?P<kept>{"|".join(_OPTIONS)})(?:{_QUOTED}|[^\s"']++)""")
+_OPTION_CLUES = ("-u", "-su", "--auth", "-p", "redis-cli")
 
 
 def _named_values(names: str) -> str:
@@ -93,7 +136,12 @@ class Redactor:
             raise UsageError("each of keys needs a letter or a digit")
         self._ends_sensitively = lru_cache(4096)(lambda key: _letters(key).endswith(endings))
         names = "|".join("[-_ ]?".join(map(re.escape, parts)) for parts in words)
-        shapes = {**TOKEN_SHAPES, tuple(parts[-1] for parts in words): _named_values(names)}
+        shapes: dict[tuple[str, ...], str] = {
+            **TOKEN_SHAPES,
+            _OPTION_CLUES: _OPTION.pattern,
+            tuple(parts[-1] for parts in words): _named_values(names),
+            _SHORT_CLUES: rf"(?P<kept>{_SHORT_NAME}{_GIVES}){_VALUE}",
+        }
         self._shapes = [(clues, re.compile(shape)) for clues, shape in shapes.items()]
         # JSON's escapes can hide any of the others.
         self._clues = {"\\u00", "\\/"}.union(*shapes)
@@ -114,13 +162,15 @@ class Redactor:
             }
         if isinstance(value, list | tuple):
             names = (item if _names_the_next(item, value) else None for item in (None, *value))
-            return list(map(self._under, names, value))
+            return list(map(self._under, names, _without_passwords(value)))
         if self._own and type(value) is int and self.text(str(value)) != str(value):
             return MASK
         return value
 
     def _under(self, key: object, value: Any) -> Any:
-        return MASK if value is not None and self.is_sensitive(key) else self(value)
+        if value is not None and (self.is_sensitive(key) or _is_short_name_of(key, value)):
+            return MASK
+        return self(value)
 
     def suspects(self, text: str) -> bool:
         """A quick look: `False` means that this text, or this JSON, holds nothing to redact."""
@@ -152,6 +202,30 @@ class Redactor:
             pieces = (pattern.sub(lambda hit: hit[0] and MASK, p) for p in text.split(MASK))
             text = MASK.join(pieces)
         return text
+
+
+def _is_short_name_of(key: object, value: object) -> bool:
+    if not (isinstance(key, str) and isinstance(value, str | int)):
+        return False
+    key = key[-LONGEST_KEY:]
+    if not any(map(key.lower().__contains__, _SHORT_CLUES)):
+        return False
+    found = re.search(_SHORT_NAME, f"{key}={value!s:.200}")
+    return found is not None and found.end() == len(key)
+
+
+def _without_passwords(items: Sequence[Any]) -> Sequence[Any]:
+    """If the items are the words of a command, those that its options make secret are masked."""
+    if not any(isinstance(item, str) and item.startswith("-") for item in items):
+        return items
+    words = [item if isinstance(item, str) else "?" for item in items]
+    secrets = {found.end("kept") for found in _OPTION.finditer(" ".join(words))}
+    starts = accumulate((len(word) + 1 for word in words), initial=0)
+    # A value that is joined to its option, as in "-pword", starts two characters in.
+    return [
+        MASK if start in secrets or (len(word) > 2 and start + 2 in secrets) else item
+        for item, word, start in zip(items, words, starts, strict=False)
+    ]
 
 
 def _names_the_next(item: object, items: Sized) -> bool:

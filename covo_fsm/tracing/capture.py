@@ -84,6 +84,8 @@ class Capture:
         split, lead = self._mask.across(lead, update["data"])
         if split:  # the previous one may be in the file by now
             previous["data"] = update["data"] = MASK
+        elif (text := update["data"])[-1:].strip() and self._mask.may_begin_secret(lead):
+            update["data"] = text.removesuffix(text.rsplit(maxsplit=1)[-1]) + MASK
         self._output[update["call_id"]] = lead, update
 
     def _merged(self, events: Iterable[AgentEvent]) -> Iterator[AgentEvent]:

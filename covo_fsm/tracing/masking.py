@@ -15,6 +15,7 @@ Slot = tuple[Data, str | None]  # a field of an event, or with `None` a whole me
 
 LONG = 4096  # bytes, past which a look beforehand costs more than it saves
 LEAD, LEAD_IN_SECRET = 256, 8192  # characters of a tool's earlier updates that count for the next
+ENDINGS = ("A1" * 20 + ".A1A1A1", "?@")  # of a token, and of a password in a URL
 
 # The fields that hold what users, models and tools wrote. Ids, statuses and counts are not here.
 WRITTEN = frozenset(
@@ -64,6 +65,12 @@ class Masker:
         before, after, whole = (str(self._value(each, {})) for each in (lead, text, lead + text))
         kept = LEAD_IN_SECRET if whole.endswith(MASK) else LEAD
         return whole != before + after, (lead + text)[-kept:]
+
+    def may_begin_secret(self, text: str) -> bool:
+        """Whether the last word of a text would be masked, if the right ending came after it."""
+        tail = " " + text[-LEAD:]  # with the space it is never read as JSON
+        masked = str(self._value(tail, {}))
+        return not all(str(self._value(tail + end, {})).startswith(masked) for end in ENDINGS)
 
     def _suspects(self, slots: Sequence[Slot]) -> bool:
         if type(self._redact) is not Redactor:  # a subclass may mask what the look does not know of

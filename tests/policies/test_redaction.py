@@ -53,6 +53,41 @@ TEXTS = [
     "eyJhbGciOi.eyJzdWIiOi.§",
     "-----BEGIN RSA PRIVATE KEY-----\n§\n-----END RSA PRIVATE KEY-----",
     "-----BEGIN PRIVATE KEY-----\n§",
+    "DB_PASS=§",
+    "export STRIPE_KEY='a §'",
+    "MAILGUN_KEY_2: §",
+    "DB_PASSWORD_PROD=§",
+    "DB_PASS=no-§",
+    "ADMIN_PW=§",
+    "REDISCLI_AUTH=§",
+    "PGPASSWORD=§ psql",
+    "SSHPASS=§",
+    "smtp:\n  user: ada\n  pass: §",
+    "login?user=ada&pass=§",
+    "KeyError({'dbPass': '§'})",
+    "trello_key = §§",
+    "curl -u ada:§ https://example.com",
+    "curl -su 'ada:a §' https://example.com",
+    "curl -uada@example.com:§",
+    "curl -u §: https://example.com",
+    "curl --user ada:§",
+    "curl --proxy-user=ada:§",
+    "Command '['curl', '-u', 'ada:§']' returned non-zero exit status 7.",
+    "Command '['mysql', '-p§']' returned non-zero exit status 1.",
+    "Command '['tool', '--password', '§']' returned non-zero exit status 1.",
+    "mysql -u root -p§ shop",
+    "mysqldump -h db \\\n  -p'a §' shop",
+    "sshpass -p § ssh host",
+    "docker login -u ada -p § example.com",
+    "redis-cli -h db -a §",
+    "tool --db-pass §",
+    "https://hooks.slack.com/services/T01/B02/§",
+    "https://discord.com/api/webhooks/123/§",
+    "https://shop.webhook.office.com/webhookb2/a-b@c-d/IncomingWebhook/§/e",
+    "https://api.telegram.org/bot123:§/sendMessage",
+    "postgres://user:a/§@db/app",
+    "jdbc:oracle:thin:ada/§@db:1521/app",
+    "ada:§@tcp(db:3306)/app",
 ]
 DOCUMENTS = [
     '{"user": {"clientSecret": "§"}}',
@@ -65,6 +100,11 @@ DOCUMENTS = [
     r'{"body": "{\"token\": \"§\"}"}',
     '[["Authorization", "Basic §"]]',
     '["mysql", "--password", "§"]',
+    '["mysql", "-h", "db", "-p§"]',
+    '["curl", "-u", "ada:§"]',
+    '{"env": {"DB_PASS": "§", "STRIPE_KEY": "§", "PGPASSWORD": "§"}}',
+    '{"user": "ada", "pass": "§", "stripe_key": "§", "trelloKey": "§§"}',
+    '[{"name": "DB_PASS", "value": "§"}]',
     '[{"name": "DB_PASSWORD", "value": "§"}]',
 ]
 
@@ -90,6 +130,8 @@ def test_a_secret_in_json_is_masked_and_json_stays_json(document):
         ("password=abc, user=ada", "password=§, user=ada"),
         ("card number: 4111 1111 1111 1111 ok", "card number: § ok"),
         ('curl -H "Cookie: a=1; b=2" example.com', 'curl -H "Cookie: §" example.com'),
+        ("curl -u a:b example.com", "curl -u § example.com"),
+        ("DB_PASS=a DB_HOST=b", "DB_PASS=§ DB_HOST=b"),
         ("Cookie: a=1\nHost: here", "Cookie: §\nHost: here"),
         (r"{\"secret\": \"a\", \"user\": 1}", r"{\"secret\": §, \"user\": 1}"),
         ("x {'secret': {'a': [1]}, 'user': 1}", "x {'secret': §, 'user': 1}"),
@@ -111,6 +153,15 @@ def test_what_surrounds_a_secret_stays(text, clean):
         "if token == other:",
         "http://localhost:8080?mail=a@example.com and ssh://git@example.com/a",
         ["reset my password", "please"],
+        {"sort_key": "name", "PRIMARY_KEY": "id", "cacheKey": "a1" * 16, "key": "a1" * 16},
+        {"pass": True, "bypass": "cache", "tests_pass": "all", "PASS": 12, "user_key": "name"},
+        "sort_key=name primary_key: id CACHE_KEY=a1b2c3d4e5f6a7b8c9 PUBLIC_KEY=abc",
+        'pass: true, "pass": false, pass=12 bypass=cache BYPASS=cache compass: north',
+        "--- PASS: TestAdd, and in the second pass: nothing. USE_AUTH=true MY_PATH=/bin",
+        "docker run -u 1000:1000 -p 80:80 app; date -u +%H:%M; git push -u origin a:b",
+        "mysql -p shop; mkdir -pv a; mysql -P3306 --port=1; scan -u http://example.com",
+        "https://example.com:8080/@ada and http://[::1]:80/@ada",
+        ["mysql", "-p", "shop"],
     ],
 )
 def test_ordinary_data_is_unchanged(value):
@@ -152,7 +203,11 @@ def test_any_data_under_a_sensitive_key_goes_and_the_original_is_untouched(data)
 
 
 @pytest.mark.parametrize(
-    "unit", ["token=[", 'token=\\"', "://a:", "eyJaaaaa", "--token", "<token", "cookie:=", "["]
+    "unit",
+    [
+        *("token=[", 'token=\\"', "://a:", "eyJaaaaa", "--token", "<token", "cookie:=", "["),
+        *("mysql -P", "-u a", "a_key=", "A_KEY", "a:b/@"),
+    ],
 )
 def test_a_secret_after_much_repetition_is_still_found(unit):
     assert SECRET not in redact(unit * 20_000 + f"\n sk-{SECRET}")

@@ -242,7 +242,16 @@ PEM = ["-----BEGIN PRIVATE KEY-----\n", *["hunter2" * 9 + "\n"] * 20, "-----END 
 @pytest.mark.parametrize("flushed", [False, True])
 @pytest.mark.parametrize(
     "pieces",
-    [["password=", "hunter2\n"], ["sk", "-", "hunter2xx\n"], ["sk-abcdefgh", "hunter2\n"], PEM],
+    [
+        ["password=", "hunter2\n"],
+        ["sk", "-", "hunter2xx\n"],
+        ["sk-abcdefgh", "hunter2\n"],
+        ["sk-hunter2", "abcdefgh\n"],
+        ["ghp_", "hunter2", "abcdefghijkl\n"],
+        ["eyJhbGciOi", "hunter2", ".abcdefgh.abc\n"],
+        ["at postgres://ada:hunter2", "@db\n"],
+        PEM,
+    ],
 )
 async def test_a_secret_split_between_a_tools_updates_is_masked(db, pieces, flushed):
     async def shell(context: ToolContext) -> str:
@@ -259,6 +268,15 @@ async def test_a_secret_split_between_a_tools_updates_is_masked(db, pieces, flus
     assert (first, len(middle), last) == ("before\n", len(pieces), "after\n")
     assert b"hunter2" not in db.bytes()
     (await replay(run, agent, run_tools=True)).assert_same()
+
+
+@pytest.mark.parametrize("text", ["at http://localhost:8080", "50% of the task", "a bearer "])
+async def test_an_update_that_begins_no_secret_is_kept(db, text):
+    async def shell(context: ToolContext) -> None:
+        context.update(text)
+
+    await db.agent([call("shell"), "Done"], tools=[shell]).run("Go")
+    assert [e.data for e in db.runs()[0].events if e.type == "tool_execution_update"] == [text]
 
 
 def test_data_that_is_not_json_is_masked_as_it_is_written(db):
