@@ -5,12 +5,13 @@ import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from os import PathLike
 from pathlib import Path
 from typing import NamedTuple
 
+from covo_fsm._support.process import around_fork
 from covo_fsm.errors import StoreError, UsageError
 
 BUSY_SECONDS = 60.0
@@ -18,13 +19,17 @@ EMPTY_LOG_SECONDS = 1.0  # every writer waits while the log is emptied
 
 
 class Format(NamedTuple):
-    """A kind of file. SQLite's header holds its `application_id` and its `version`."""
+    """A kind of file. SQLite's header holds its `application_id` and its `version`.
+
+    `migrations` has a function for each earlier version, from 1 on, that brings it to the next.
+    """
 
     name: str
     application_id: int
     version: int
     schema: tuple[str, ...]
     synchronous: str = "FULL"
+    migrations: tuple[Callable[[sqlite3.Connection], None], ...] = ()
 
 
 class Database:
@@ -58,10 +63,13 @@ class Database:
                     f"cannot use the {self._format.name} {self.path}: {problem}"
                 ) from None
 
-    def empty_log(self) -> None:
-        """Remove the log's copies of deleted rows, unless another connection is still using it."""
-        with self._lock, suppress(sqlite3.Error), closing(self._link(EMPTY_LOG_SECONDS)) as link:
-            link.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+    def empty_log(self, *, wait: bool = True) -> bool:
+        """Remove the log's copies of deleted rows. False if another connection still uses it."""
+        seconds = EMPTY_LOG_SECONDS if wait else 0
+        with self._lock, suppress(sqlite3.Error), closing(self._link(seconds)) as link:
+            is_busy, _, _ = link.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+            return not is_busy
+        return True
 
     def close(self) -> None:
         """Close the connection. The next transaction opens it again."""
@@ -88,10 +96,10 @@ class Database:
         if os.path.exists(f"{self.path.resolve()}-wal"):
             # A connection that can write folds the log into the file as it closes, ours or not.
             with closing(self._link(BUSY_SECONDS, "ro")) as reader:
-                self._is_blank(reader)
+                self._version(reader)
         connection = self._link(BUSY_SECONDS)
         try:
-            if self._is_blank(connection):
+            if not (version := self._version(connection)):
                 self._set_up(connection)
             for pragma in (
                 f"synchronous = {self._format.synchronous}",
@@ -100,14 +108,16 @@ class Database:
                 "journal_size_limit = 2097152",
             ):
                 connection.execute(f"PRAGMA {pragma}")
+            if version != self._format.version:
+                self._bring_up_to_date(connection)
         except BaseException:
             connection.close()
             raise
         self._open.append(connection)
         return connection
 
-    def _is_blank(self, connection: sqlite3.Connection) -> bool:
-        """Raises unless the file is ours and of our version, or has nothing in it yet."""
+    def _version(self, connection: sqlite3.Connection) -> int:
+        """The file's version, or 0 if it has nothing in it yet. Raises unless we can read it."""
         ours = self._format
         application_id, version, tables = connection.execute(
             "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)"
@@ -117,12 +127,12 @@ class Database:
         blank = not (application_id or version or tables) and self.path.stat().st_size != 1
         if application_id != ours.application_id and not (blank and self._create):
             raise StoreError(f"{self.path} is not a covo-fsm {ours.name}; it was left as it is")
-        if not blank and version != ours.version:
+        if not blank and not 1 <= version <= ours.version:
             raise StoreError(
                 f"{self.path} has format {version}, and this covo-fsm reads {ours.version}: "
                 "upgrade covo-fsm"
             )
-        return blank
+        return int(version)
 
     def _set_up(self, connection: sqlite3.Connection) -> None:
         self.path.chmod(0o600)  # in case someone made the empty file for us
@@ -136,13 +146,20 @@ class Database:
                 if "locked" not in str(error) or time.monotonic() > deadline:
                     raise
                 time.sleep(0.01)
+
+    def _bring_up_to_date(self, connection: sqlite3.Connection) -> None:
+        """In one transaction, so a crash leaves the file as it was."""
+        ours = self._format
         with connection:
             connection.execute("BEGIN IMMEDIATE")
-            if self._is_blank(connection):  # unless another process got there first
-                for statement in self._format.schema:
+            if version := self._version(connection):  # another process may have got there first
+                for migrate in ours.migrations[version - 1 :]:
+                    migrate(connection)
+            else:
+                for statement in ours.schema:
                     connection.execute(statement)
-                connection.execute(f"PRAGMA application_id = {self._format.application_id}")
-                connection.execute(f"PRAGMA user_version = {self._format.version}")
+            connection.execute(f"PRAGMA application_id = {ours.application_id}")
+            connection.execute(f"PRAGMA user_version = {ours.version}")
 
 
 def _close(lock: threading.RLock, connections: list[sqlite3.Connection]) -> None:
@@ -172,7 +189,4 @@ def _after_fork() -> None:
     _databases_lock.release()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
-    )
+around_fork(_before_fork, _after_fork)

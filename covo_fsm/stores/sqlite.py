@@ -11,39 +11,17 @@ from os import PathLike
 from weakref import WeakValueDictionary
 
 from covo_fsm._support.log import log
-from covo_fsm._support.sqlite import Database, Format
+from covo_fsm._support.process import PerProcess
+from covo_fsm._support.sqlite import Database
 from covo_fsm.errors import SessionBusy, StoreError
+from covo_fsm.stores.sqlite_format import FORMAT, SPAN, keys_around
 from covo_fsm.stores.worker import Worker
 
 LEASE_SECONDS = 20.0
 RENEW_SECONDS = 4.0
 
-# A row's key is its session's number times SPAN, plus its place in the session. So a session
-# is one range of keys, and a commit touches no index.
-SPAN = 2**32
-# Records are cut into rows this long, because rows of half a page would leave half the file empty.
-PIECE = 1024
-FORMAT = Format(
-    "session store",
-    application_id=int.from_bytes(b"CoSe"),
-    version=1,
-    schema=(
-        """CREATE TABLE sessions (
-            id BLOB PRIMARY KEY,
-            start INTEGER,  -- the key of its last checkpoint; NULL until it has records
-            holder TEXT, host TEXT, pid INTEGER, expires REAL  -- the lease, while a run has one
-        ) WITHOUT ROWID""",
-        """CREATE TABLE records (
-            key INTEGER PRIMARY KEY,
-            piece BLOB NOT NULL,
-            more INTEGER NOT NULL  -- whether the record goes on in the next row
-        )""",
-    ),
-)
-
-Row = tuple[bytes, bool]
-
-_held: "WeakValueDictionary[str, _SQLiteJournal]" = WeakValueDictionary()  # in this process
+# The journals that are open, by holder. After a fork, their sessions stay with the parent.
+_held = PerProcess(WeakValueDictionary[str, "_SQLiteJournal"])
 
 
 def _host() -> str:
@@ -57,7 +35,7 @@ def _is_held(holder: str | None, host: str, pid: int, expires: float) -> bool:
     if holder is None:
         return False
     if host == _host() and pid == os.getpid():
-        return holder in _held
+        return holder in _held.value
     if host == _host() and os.name == "posix":  # then a death need not be waited out
         try:
             os.kill(pid, 0)
@@ -77,7 +55,8 @@ class SQLiteStore:
 
     def __init__(self, path: str | PathLike[str]) -> None:
         self._database = Database(path, FORMAT)
-        self._worker = Worker(self._renew_leases, RENEW_SECONDS)
+        self._worker = Worker(self._tick, RENEW_SECONDS)
+        self._log_is_clean = True  # of the sessions that were deleted
         self.path = self._database.path
 
     async def open(self, session_id: str) -> "_SQLiteJournal":
@@ -98,7 +77,8 @@ class SQLiteStore:
             with self._database.transaction(write=False) as db:
                 query = "SELECT start FROM sessions WHERE id = ?"
                 (start,) = db.execute(query, [_key(session_id)]).fetchone() or [None]
-                return _joined(_rows(db, start - start % SPAN if start and superseded else start))
+                rows = _rows(db, keys_around(start)[0] if start and superseded else start)
+                return list(rows.values())
 
         return await self._worker.call(read)
 
@@ -108,12 +88,9 @@ class SQLiteStore:
         def delete() -> None:
             with self._database.transaction() as db:
                 if start := _start_if_free(db, session_id):
-                    first = start - start % SPAN
-                    db.execute(
-                        "DELETE FROM records WHERE key >= ? AND key < ?", [first, first + SPAN]
-                    )
+                    db.execute("DELETE FROM records WHERE key BETWEEN ? AND ?", keys_around(start))
                 db.execute("DELETE FROM sessions WHERE id = ?", [_key(session_id)])
-            self._database.empty_log()
+            self._log_is_clean = self._database.empty_log()
 
         await self._worker.call(delete)
 
@@ -129,17 +106,18 @@ class SQLiteStore:
 
     async def aclose(self) -> None:
         """Close the file. It is opened again if the store is used again."""
+        await self._worker.finish(self._database.close)
+        self._worker.tick_now()
 
-        def close() -> None:
-            self._database.close()
-            self._worker.tick_now()
-
-        await self._worker.finish(close)
+    def _tick(self) -> bool:
+        """Returns whether the thread is still needed."""
+        self._log_is_clean = self._log_is_clean or self._database.empty_log(wait=False)
+        return self._renew_leases() or not self._log_is_clean
 
     def _renew_leases(self) -> bool:
         """Returns whether there are any."""
-        journals = [ref() for ref in _held.valuerefs()]
-        mine = [j for j in journals if j and j.store is self and not j._is_inherited]
+        journals = [ref() for ref in _held.value.valuerefs()]
+        mine = [j for j in journals if j and j.store is self]
         if mine:
             try:
                 with self._database.transaction() as db:
@@ -161,29 +139,12 @@ def _start_if_free(db: sqlite3.Connection, session_id: str) -> int | None:
     return start
 
 
-def _rows(db: sqlite3.Connection, start: int | None) -> list[Row]:
+def _rows(db: sqlite3.Connection, start: int | None) -> dict[int, bytes]:
+    """A session's records from the key `start` on, by key."""
     if start is None:
-        return []
-    query = "SELECT CAST(piece AS BLOB), more FROM records WHERE key >= ? AND key < ? ORDER BY key"
-    return db.execute(query, [start, start - start % SPAN + SPAN]).fetchall()
-
-
-def _cut(records: Sequence[bytes]) -> list[Row]:
-    return [
-        (record[at : at + PIECE], at + PIECE < len(record))
-        for record in records
-        for at in range(0, len(record) or 1, PIECE)
-    ]
-
-
-def _joined(rows: list[Row]) -> list[bytes]:
-    records, pieces = [], []
-    for piece, more in rows:
-        pieces.append(piece)
-        if not more:
-            records.append(b"".join(pieces))
-            pieces.clear()
-    return records
+        return {}
+    query = "SELECT key, CAST(record AS BLOB) FROM records WHERE key BETWEEN ? AND ? ORDER BY key"
+    return dict(db.execute(query, [start, keys_around(start)[1]]))
 
 
 class _SQLiteJournal:
@@ -192,28 +153,23 @@ class _SQLiteJournal:
         self.session_id = session_id
         self.key = _key(session_id)
         self.holder = os.urandom(16).hex()
-        self.pid = os.getpid()
         self.records: Sequence[bytes] = ()
         self._next: int | None = None
-
-    @property
-    def _is_inherited(self) -> bool:
-        """After a fork, the session stays with the parent."""
-        return self.pid != os.getpid()
 
     def take(self) -> None:
         try:
             with self.store._database.transaction() as db:
                 start = _start_if_free(db, self.session_id)
-                lease = self.holder, _host(), self.pid, time.time() + LEASE_SECONDS
+                lease = self.holder, _host(), os.getpid(), time.time() + LEASE_SECONDS
                 db.execute(
                     "REPLACE INTO sessions VALUES (?, ?, ?, ?, ?, ?)", [self.key, start, *lease]
                 )
                 rows = _rows(db, start)
-                self.records, self._next = _joined(rows), start and start + len(rows)
-                _held[self.holder] = self
+                self.records = list(rows.values())
+                self._next = max(rows) + 1 if rows else start
+                _held.value[self.holder] = self
         except BaseException:
-            _held.pop(self.holder, None)
+            _held.value.pop(self.holder, None)
             raise
 
     async def append(self, records: Sequence[bytes], *, checkpoint: bool = False) -> None:
@@ -222,7 +178,8 @@ class _SQLiteJournal:
     def _append(self, records: Sequence[bytes], checkpoint: bool) -> None:
         with self.store._database.transaction() as db:
             query = "SELECT 1 FROM sessions WHERE id = ? AND holder = ?"
-            if self._is_inherited or not db.execute(query, [self.key, self.holder]).fetchone():
+            has_lease = db.execute(query, [self.key, self.holder]).fetchone()
+            if not has_lease or self.holder not in _held.value:
                 raise StoreError(f"session {self.session_id!r} is no longer held by this run")
             if not records:
                 return
@@ -232,15 +189,14 @@ class _SQLiteJournal:
                 first = last - last % SPAN + SPAN
             if checkpoint or self._next is None:
                 db.execute("UPDATE sessions SET start = ? WHERE id = ?", [first, self.key])
-            rows = [(key, *row) for key, row in enumerate(_cut(records), first)]
-            db.executemany("INSERT INTO records VALUES (?, ?, ?)", rows)
-        self._next = first + len(rows)
+            db.executemany("INSERT INTO records VALUES (?, ?)", enumerate(records, first))
+        self._next = first + len(records)
 
     async def close(self) -> None:
         await self.store._worker.finish(self._release)
 
     def _release(self) -> None:
-        if _held.pop(self.holder, None) is None or self._is_inherited:
+        if _held.value.pop(self.holder, None) is None:
             return
         # If this fails, the lease runs out by itself; the run's own outcome matters more.
         with suppress(StoreError), self.store._database.transaction() as db:

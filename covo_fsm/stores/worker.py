@@ -1,6 +1,5 @@
 """A thread on which a store does its blocking work, in order."""
 
-import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,9 +7,17 @@ from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import TypeVar
 
+from covo_fsm._support.process import PerProcess
 from covo_fsm._support.threads import Job, ThreadCall
 
 T = TypeVar("T")
+
+
+class _Queue:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.jobs: SimpleQueue[Job] = SimpleQueue()
+        self.has_thread = False
 
 
 class Worker:
@@ -19,23 +26,21 @@ class Worker:
     def __init__(self, tick: Callable[[], bool], seconds: float) -> None:
         self._tick = tick
         self._seconds = seconds
-        self._reset()
+        self._queue = PerProcess(_Queue)
 
-    def _reset(self) -> None:
-        self._pid = os.getpid()
-        self._lock = threading.Lock()
-        self._jobs: SimpleQueue[Job] = SimpleQueue()
-        self._running = False
+    @property
+    def is_running(self) -> bool:
+        """Whether it has a thread now."""
+        return self._queue.value.has_thread
 
     def submit(self, job: Job) -> None:
         """Queue a job that no one waits for."""
-        if self._pid != os.getpid():  # threads do not survive a fork
-            self._reset()
-        with self._lock:
-            if not self._running:
+        queue = self._queue.value
+        with queue.lock:
+            if not queue.has_thread:
                 threading.Thread(target=self._serve, name="covo-fsm-store", daemon=True).start()
-                self._running = True
-            self._jobs.put(job)
+                queue.has_thread = True
+            queue.jobs.put(job)
 
     async def call(self, func: Callable[[], T]) -> T:
         """Wait for a function. If the caller is cancelled, it may still run."""
@@ -48,19 +53,24 @@ class Worker:
         return result
 
     def tick_now(self) -> None:
-        """Have the thread end at once if it is no longer needed."""
+        """Tick once the queued jobs are done. It takes no lock, so a finalizer may call it."""
+        if self.is_running:
+            self._queue.value.jobs.put(self._make_tick_due)
+
+    def _make_tick_due(self) -> None:
         self._next_tick = 0.0
 
     def _serve(self) -> None:
+        queue = self._queue.value
         self._next_tick = monotonic() + self._seconds
         while True:
             if (wait := self._next_tick - monotonic()) > 0:
                 with suppress(Empty):
-                    self._jobs.get(timeout=wait)()
+                    queue.jobs.get(timeout=wait)()
                 continue
             self._next_tick = monotonic() + self._seconds
             if not self._tick():
-                with self._lock:
-                    if self._jobs.empty():
-                        self._running = False
+                with queue.lock:
+                    if queue.jobs.empty():
+                        queue.has_thread = False
                         return

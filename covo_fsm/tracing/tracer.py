@@ -1,6 +1,5 @@
 """The subscriber that records runs."""
 
-import atexit
 import os
 import threading
 import weakref
@@ -24,6 +23,7 @@ from covo_fsm import (
 )
 from covo_fsm._support.json import json_copy
 from covo_fsm._support.log import logger
+from covo_fsm._support.process import ExitStage, PerProcess, at_exit
 from covo_fsm._support.sqlite import Database
 from covo_fsm.errors import describe
 from covo_fsm.stores.worker import Worker
@@ -58,7 +58,7 @@ class Tracer(Recorder):
         self._mask = Masker(redact)
         self._max_queued = max_queued
         self.path = self._database.path
-        self._reset()
+        self._per_process = PerProcess(self._reset)  # a child leaves the queue to its parent
         _tracers.add(self)
 
     def _reset(self) -> None:
@@ -208,17 +208,8 @@ def get_tracer(path: str | PathLike[str] | None = None, **options: Any) -> Trace
     return tracer
 
 
-@atexit.register
+@at_exit(ExitStage.TRACES)
 def _flush_all() -> None:
     for tracer in list(_tracers):
         with suppress(StoreError):  # it has been logged
             tracer.close()
-
-
-def _leave_to_parent() -> None:
-    for tracer in list(_tracers):
-        tracer._reset()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_leave_to_parent)

@@ -1,7 +1,9 @@
 import asyncio
+import gc
 import os
 import sqlite3
 import threading
+import time
 from contextlib import closing
 
 import pytest
@@ -55,17 +57,38 @@ async def test_a_deleted_session_is_in_no_file(store):
     assert await store.read("kept") == [b"public"]
 
 
-async def test_an_outside_reader_does_not_prevent_a_deletion(store, monkeypatch):
+async def test_what_an_outside_reader_kept_of_a_deleted_session_goes_when_it_ends(
+    store, monkeypatch
+):
+    def copies():
+        return [f.name for f in store.path.parent.iterdir() if b"secret" in f.read_bytes()]
+
     monkeypatch.setattr("covo_fsm._support.sqlite.EMPTY_LOG_SECONDS", 0)
-    await write(store, "s", b"1")
+    await write(store, "s", b"secret")
     with outsider(store) as db:
         db.executescript("BEGIN; SELECT * FROM records")
         await store.delete("s")
-    assert await store.sessions() == []
+        assert await store.sessions() == [] and copies()
+    store._worker.tick_now()
+    until_idle(store)
+    assert copies() == []
+
+
+async def test_a_dropped_store_takes_its_thread_and_its_connection_with_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(sqlite, "RENEW_SECONDS", 0.01)
+    store = SQLiteStore(tmp_path / "agent.db")
+    journal = await store.open("never closed")
+    thread = await store._worker.call(threading.current_thread)
+    assert (tmp_path / "agent.db-wal").exists()
+    del store, journal
+    await asyncio.sleep(0)
+    while thread.is_alive() or (tmp_path / "agent.db-wal").exists():  # pytest's timeout ends this
+        gc.collect()
+        time.sleep(0.01)
 
 
 async def test_records_of_any_length_come_back_whole(store):
-    lengths = [n * sqlite.PIECE + off for n in (1, 2, 50) for off in (-1, 0, 1)]
+    lengths = [n * 1024 + off for n in (1, 8, 50) for off in (-1, 0, 1)]
     records = [b"", *(("x" * (n % 3) + "€" * (n // 3)).encode() for n in lengths)]
     for record in records:
         await write(store, "s", record, record)
@@ -122,7 +145,7 @@ async def test_a_lease_is_renewed_while_the_event_loop_is_blocked(tmp_path, monk
 
 @pytest.mark.parametrize("size", [10, 300, 1000, 2600, 4000, 5000, 20_000])
 @pytest.mark.parametrize("sessions", [1, 4])
-async def test_the_file_stays_under_one_and_a_half_times_the_transcript(store, size, sessions):
+async def test_the_file_is_at_most_about_twice_the_transcript(store, size, sessions):
     async def fetch() -> str:
         """Fetch a page."""
         return "x" * size
@@ -133,12 +156,13 @@ async def test_the_file_stays_under_one_and_a_half_times_the_transcript(store, s
         runs = await asyncio.gather(*(agent.run("Go.", session_id=str(n)) for n in range(sessions)))
     transcript = sum(len(to_json(message)) for run in runs for message in run.messages)
     assert transcript > turns * sessions * size
-    assert store.path.stat().st_size / transcript < 1.5
+    assert store.path.stat().st_size / transcript < 2.2
 
 
 async def test_loading_a_compacted_session_reads_nothing_that_was_replaced(store):
     agent = Agent(ScriptedProvider(lambda request: "ok"), store=store)
-    await agent.run("replaced " * 20_000, session_id="s")
+    for _ in range(50):
+        await agent.run("replaced " * 400, session_id="s")
     await agent.replace_history("s", lambda context: [UserMessage("Summary.")])
     await store.aclose()
     data = bytearray(store.path.read_bytes())

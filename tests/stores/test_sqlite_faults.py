@@ -59,15 +59,15 @@ def ours(path):
 
 
 FOREIGN, WAL = "CREATE TABLE t (x); INSERT INTO t VALUES (1)", "PRAGMA journal_mode = WAL;"
-NEWER = "PRAGMA user_version = 2"
+NEWER = "PRAGMA user_version = 3"
 UNUSABLE = {
     "text": (lambda p: p.write_text("Dear diary\n" * 100), "not a database"),
     "one byte": (lambda p: p.write_text("\n"), "not a covo-fsm session store"),
     "foreign": (lambda p: execute(p, FOREIGN), "not a covo-fsm session store"),
     "foreign, WAL": (lambda p: execute(p, WAL + FOREIGN), "not a covo-fsm session store"),
     "foreign, with a log": (lambda p: killed_after(p, WAL + FOREIGN), "not a covo-fsm"),
-    "newer": (lambda p: execute(ours(p), NEWER), "format 2.*upgrade"),
-    "newer, with a log": (lambda p: killed_after(ours(p), NEWER), "format 2.*upgrade"),
+    "newer": (lambda p: execute(ours(p), NEWER), "format 3.*upgrade"),
+    "newer, with a log": (lambda p: killed_after(ours(p), NEWER), "format 3.*upgrade"),
     "cut short": (lambda p: os.truncate(ours(p), 9000), "malformed"),
     "overwritten": (
         lambda p: p.write_bytes(ours(p).read_bytes()[:-8192] + b"\xff" * 8192),
