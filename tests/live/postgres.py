@@ -1,4 +1,4 @@
-"""A real PostgreSQL server on loopback, and a relay that loses its answers."""
+"""A real PostgreSQL server on loopback, PgBouncer, and a relay that loses its answers."""
 
 import os
 import select
@@ -8,6 +8,7 @@ import socketserver
 import subprocess
 import tempfile
 import threading
+import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -67,6 +68,14 @@ class Postgres:
         finally:
             self.start()
 
+    def demote(self):
+        """Restart as a standby, which is read-only until `promote`."""
+        with self.away("fast"):
+            (self.data / "standby.signal").touch()
+
+    def promote(self):
+        self._run("pg_ctl", "-w", "promote")
+
     def sql(self, query, *values):
         with psycopg.connect(self.url, autocommit=True) as db:
             cursor = db.execute(query, values or None)
@@ -86,6 +95,39 @@ def running_postgres():
             yield server
         finally:
             server.stop()
+
+
+@contextmanager
+def pgbouncer(server):
+    """The URL of a PgBouncer in transaction mode, with three connections to the server."""
+    program = shutil.which("pgbouncer") or shutil.which("/usr/sbin/pgbouncer")
+    assert program, "the live tests need PgBouncer: apt-get install pgbouncer"
+    with closed_port() as port:
+        url = server.url_on(port)
+    (server.folder / "users").write_text(f'"covo" "{PASSWORD}"\n')
+    (server.folder / "pgbouncer.ini").write_text(f"""
+[databases]
+postgres = host=127.0.0.1 port={server.port}
+[pgbouncer]
+listen_addr = 127.0.0.1
+listen_port = {port}
+unix_socket_dir =
+auth_type = scram-sha-256
+auth_file = users
+pool_mode = transaction
+default_pool_size = 3
+""")
+    command = [program, "--quiet", "pgbouncer.ini"]
+    with subprocess.Popen(command, cwd=server.folder, user=server.user) as process:
+        try:
+            while True:
+                assert process.poll() is None, "PgBouncer did not start"
+                with suppress(psycopg.OperationalError), psycopg.connect(url):
+                    break
+                time.sleep(0.01)
+            yield url
+        finally:
+            process.kill()
 
 
 @contextmanager

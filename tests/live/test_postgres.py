@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import itertools
 import os
 import signal
@@ -13,12 +14,12 @@ import psycopg
 import pytest
 
 from covo_fsm import Agent, Approve, SessionBusy, StoreError, UsageError
-from covo_fsm.stores import PostgresStore, postgres, postgres_pool
+from covo_fsm.stores import PostgresStore, postgres, postgres_connection, postgres_pool
 from covo_fsm.testing import ScriptedProvider, call, check_store
 from tests.durable.crashes import RECOVERIES, Crashes, _wait_until_free
 from tests.durable.processes import Child, die, in_child, race
 from tests.durable.support import Ledger, WatchedStore, results, shop
-from tests.live.postgres import PASSWORD, relay, running_postgres
+from tests.live.postgres import PASSWORD, pgbouncer, relay, running_postgres
 from tests.providers.servers import closed_port
 from tests.stores.test_version_1 import FIXTURES, HISTORY, RECORDS
 
@@ -158,7 +159,7 @@ async def test_a_write_in_doubt_is_followed_by_no_other(server, make_store, monk
 
 
 async def test_a_silent_server_is_asked_again_and_then_given_up_on(server, make_store, monkeypatch):
-    monkeypatch.setattr(postgres_pool, "SILENCE_SECONDS", 0.5)
+    monkeypatch.setattr(postgres_connection, "SILENCE_SECONDS", 0.5)
     to_withhold, ended = [], threading.Event()
 
     def withhold(data, is_answer):
@@ -183,14 +184,15 @@ async def test_a_silent_server_is_asked_again_and_then_given_up_on(server, make_
 
 async def test_an_answer_that_keeps_coming_is_waited_for(server, make_store, monkeypatch):
     await write(make_store(), "s", record := os.urandom(2**21))
-    monkeypatch.setattr(postgres_pool, "SILENCE_SECONDS", 0.5)
+    monkeypatch.setattr(postgres_connection, "SILENCE_SECONDS", 0.5)
     monkeypatch.setattr(postgres_pool, "OUTAGE_SECONDS", 0)
     with relay(server, lambda data, is_answer: time.sleep(len(data) / len(record))) as url:
         assert await make_store(url).read("s") == [record]
 
 
 async def test_a_lock_is_waited_for_as_an_outage_is(server, make_store, schema, monkeypatch):
-    monkeypatch.setattr(postgres_pool, "SETTINGS", postgres_pool.SETTINGS.replace("5s", "50ms"))
+    settings = postgres_connection.SETTINGS.replace(b"5s", b"50ms")
+    monkeypatch.setattr(postgres_connection, "SETTINGS", settings)
     await write(store := make_store(), "s", b"1")
     waiters, query = set(), "SELECT pid FROM pg_locks WHERE NOT granted"
     with psycopg.connect(server.url) as other:
@@ -344,6 +346,151 @@ async def test_idle_connections_are_closed(server, make_store, monkeypatch):
     await write(store := make_store(), "s", b"1")
     eventually(lambda: connections(server) == 0)
     assert await store.read("s") == [b"1"]
+
+
+def test_a_dropped_store_warns_and_takes_its_connections_and_threads_with_it(
+    server, schema, monkeypatch
+):
+    async def use():
+        store = PostgresStore(server.url, schema=schema)
+        agent = Agent(ScriptedProvider(lambda request: "ok"), store=store)
+        await asyncio.gather(*(agent.run("Go.", session_id=f"{n}") for n in range(8)))
+        return agent, await store.open("never closed")
+
+    monkeypatch.setattr(postgres, "RENEW_SECONDS", 0.05)
+    before = set(threading.enumerate())
+    kept = asyncio.run(use())
+    eventually(lambda: connections(server) == 9)
+    with pytest.warns(ResourceWarning, match="PostgresStore was dropped unclosed") as caught:
+        del kept
+        eventually(lambda: gc.collect() >= 0 and len(caught))
+    eventually(lambda: connections(server) == 0 and set(threading.enumerate()) <= before)
+
+
+async def test_200_runs_at_once_go_through_pgbouncer_in_transaction_mode(server, make_store):
+    def respond(request):
+        return call("echo", text=request.messages[0].text) if len(request.messages) < 7 else "done"
+
+    async def echo(text: str) -> str:
+        """Say it back."""
+        return text
+
+    with pgbouncer(server) as url:
+        async with Agent(ScriptedProvider(respond), tools=[echo], store=make_store(url)) as agent:
+            runs = await asyncio.gather(*(agent.run(f"{n}", session_id=f"{n}") for n in range(200)))
+            for n, run in enumerate(runs):
+                assert (run.output, run.messages[-2].text) == ("done", f"{n}")
+                assert await agent.history(f"{n}") == list(run.messages)
+
+
+async def test_each_write_through_pgbouncer_has_our_settings_and_leaves_none_behind(
+    server, make_store, schema
+):
+    names = "synchronous_commit", "lock_timeout", "transaction_isolation"
+    settings = "ARRAY[" + ", ".join(f"current_setting('{name}')" for name in names) + "]"
+    with pgbouncer(server) as url:
+        await (store := make_store(url)).sessions()
+        server.sql(f"ALTER TABLE {schema}.records ADD settings text[] DEFAULT {settings}")
+        await asyncio.gather(*(write(store, f"{n}", b"1") for n in range(30)))
+        with psycopg.connect(url) as other:
+            left = other.execute(f"SELECT {settings}").fetchall()
+    assert left == [(["off", "0", "serializable"],)]
+    used = server.sql(f"SELECT DISTINCT settings FROM {schema}.records")
+    assert used == [(["on", "5s", "read committed"],)]
+
+
+async def test_a_server_that_is_read_only_after_a_failover_is_waited_for(
+    server, make_store, monkeypatch
+):
+    journal = await (store := make_store()).open("s")
+    await journal.append([b"1"])
+    server.demote()
+    try:
+        assert await store.read("s") == [b"1"]
+        with monkeypatch.context() as impatient, pytest.raises(StoreError, match="read-only"):
+            impatient.setattr(postgres_pool, "OUTAGE_SECONDS", 0)
+            await store.open("other")
+        writing = asyncio.create_task(journal.append([b"2"]))
+        assert not (await asyncio.wait([writing], timeout=0.5))[0]
+    finally:
+        server.promote()
+    await writing
+    await journal.close()
+    assert await store.read("s") == [b"1", b"2"]
+
+
+async def test_a_connection_that_is_left_on_a_demoted_server_is_replaced(server, make_store):
+    with running_postgres() as old:
+        hosts = f"host=127.0.0.1,127.0.0.1 port={old.port},{server.port}"
+        store = make_store(f"{hosts} user=covo password={PASSWORD} dbname=postgres")
+        await write(store, "before", b"1")
+        old.sql("ALTER SYSTEM SET default_transaction_read_only = on")
+        old.sql("SELECT pg_reload_conf()")
+        eventually(lambda: old.sql("SHOW transaction_read_only") == [("on",)])
+        await write(store, "after", b"2")
+    assert await make_store().sessions() == ["after"]
+
+
+@pytest.mark.parametrize("kind", ["sync", "async", "lambda"])
+async def test_a_function_is_asked_before_each_new_connection(server, make_store, schema, kind):
+    tokens, loop = [], asyncio.get_running_loop()
+
+    def rotate():
+        tokens.append(f"horse{len(tokens)}")
+        server.sql(f"ALTER USER {schema} PASSWORD '{tokens[-1]}'")
+        return server.url.replace(f"covo:{PASSWORD}", f"{schema}:{tokens[-1]}")
+
+    async def rotate_async():
+        assert asyncio.get_running_loop() is loop
+        return rotate()
+
+    server.sql(f"CREATE USER {schema}; CREATE SCHEMA AUTHORIZATION {schema}")
+    source = {"sync": rotate, "async": rotate_async, "lambda": lambda: rotate_async()}[kind]
+    store = make_store(source)
+    assert tokens == []
+    await write(store, "s", b"1")
+    assert len(tokens) == 1
+    server.sql("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = %s", schema)
+    eventually(lambda: not server.sql("SELECT 1 FROM pg_stat_activity WHERE usename = %s", schema))
+    assert await store.read("s") == [b"1"]
+    assert len(tokens) == 2
+    assert "horse" not in repr(store)
+
+
+async def test_a_function_that_fails_is_named_and_its_string_is_not(
+    server, make_store, monkeypatch
+):
+    def sealed():
+        raise RuntimeError("the vault is sealed")
+
+    async def silent():
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(postgres_connection, "SILENCE_SECONDS", 1)
+    for source, cause in [
+        (sealed, "RuntimeError: the vault is sealed"),
+        (silent, "no connection string for 1 s"),
+        (lambda: None, "connection string must be"),
+        (lambda: "postgresql://me:a@horse@127.0.0.1/db", "connection string must be"),
+        (lambda: server.url.replace("battery", "staple"), "password authentication failed"),
+    ]:
+        with pytest.raises(StoreError, match=cause) as caught:
+            await make_store(source).sessions()
+        require_no_password(caught.value)
+
+
+async def test_a_lease_is_renewed_while_the_loop_of_the_function_is_blocked(
+    server, make_store, schema, monkeypatch
+):
+    async def url():
+        return server.url
+
+    monkeypatch.setattr(postgres, "RENEW_SECONDS", 0.1)
+    monkeypatch.setattr(postgres_connection, "SILENCE_SECONDS", 1)
+    journal = await make_store(url).open("s")
+    before = server.sql(query := f"SELECT expires FROM {schema}.sessions")
+    eventually(lambda: server.sql(query) > before)
+    await journal.close()
 
 
 def test_a_script_that_never_closes_its_store_exits_quietly(server, schema):
