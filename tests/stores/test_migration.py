@@ -103,7 +103,8 @@ def test_a_kill_at_any_statement_leaves_one_version_or_the_other_whole(path, tmp
     for fatal in range(1, total + 1):
         with Child(migrate, copy := shutil.copy(path, tmp_path / f"{fatal}.db"), fatal) as child:
             child.wait_until_killed()
-        assert (found := version_and_rows(copy)) in (before, after)
+        found = version_and_rows(copy)
+        assert found in (before, after)
         versions.add(found[0])
         assert asyncio.run(everything(copy)) == expected
     assert versions == {1, 2}
