@@ -80,7 +80,8 @@ _SHORT_NAMES = {
     r"(?<![A-Za-z])(?:pass|PASS(?!:))|(?<=[a-z])Pass|(?<=_)pw": _NO_VERDICT,  # not "bypass"
     r"(?<=[a-z\d][_-])key|(?<=[a-z\d])Key": _RANDOM,
 }
-_SHORT_NAME = "(?=[KPASTkp])(?i:{})(?:{})".format(
+# Here and in `_OPTION`, the look at the first letters only saves time.
+_SHORT_NAME = "(?=[KPAST][A-Zae]|key|pass|pw)(?i:{})(?:{})".format(
     "".join(f"(?<!{word}[-_ ])(?<!{word})" for word in ORDINARY),
     "|".join(
         rf"""(?:{name})(?=(?>{_GIVES}\\?["']?){then})""" for name, then in _SHORT_NAMES.items()
@@ -100,7 +101,7 @@ _OPTIONS = (
     rf"\bredis-cli{_LATER}-a{_GAP}",
     rf"\bsqlcmd{_LATER}-P{_GAP}?",
 )
-_OPTION = re.compile(rf"""(?P<kept>{"|".join(_OPTIONS)})(?:{_QUOTED}|[^\s"']++)""")
+_OPTION = re.compile(rf"""(?=[-msdpar])(?P<kept>{"|".join(_OPTIONS)})(?:{_QUOTED}|[^\s"']++)""")
 _OPTION_CLUES = ("-u", "-su", "--auth", "-p", "redis-cli")
 
 
