@@ -16,9 +16,16 @@ TOOLS = [
     {"name": "echo", "inputSchema": ECHO, "annotations": {"readOnlyHint": True}},
     *(
         {"name": name, "inputSchema": ANY}
-        for name in ["reply", "refuse", "env", "wait", "die", "last_words", *ODD_NAMES]
+        for name in ["reply", "refuse", "env", "wait", "die", "last_words", "slow", *ODD_NAMES]
     ),
 ]
+BROKEN = {
+    "remote-ref": ANY | {"properties": {"a": {"$ref": "other.json"}}},
+    "bad-type": ANY | {"properties": {"a": {"type": "text"}}},
+    "bad-properties": ANY | {"properties": 5},
+    "no-object": {"type": "string"},
+    "no-schema": None,
+}
 
 
 def text(words):
@@ -36,9 +43,8 @@ def respond(message, mode, send):
             return {"result": {"tools": [], "nextCursor": "again"}}
         case "tools/list" if mode == "crowded":
             return {"result": {"tools": TOOLS * 100, "nextCursor": "again"}}
-        case "tools/list" if mode == "remote-ref":
-            schema = {"type": "object", "properties": {"a": {"$ref": "other.json"}}}
-            return {"result": {"tools": [{"name": "bad", "inputSchema": schema}]}}
+        case "tools/list" if mode in BROKEN:
+            return {"result": {"tools": [{"name": "bad", "inputSchema": BROKEN[mode]}, TOOLS[0]]}}
         case "tools/list":
             end = int(params.get("cursor", 0)) + 5
             more = {"nextCursor": str(end)} if end < len(TOOLS) else {}
@@ -67,6 +73,11 @@ def run_tool(params, send):
         case "wait":
             progress = {"progressToken": params["_meta"]["progressToken"], "progress": 1}
             return send({"method": "notifications/progress", "params": progress | {"total": 2}})
+        case "slow":  # and deaf meanwhile
+            for step in range(arguments["steps"]):
+                time.sleep(arguments["seconds"])
+                progress = {"progressToken": params["_meta"]["progressToken"], "progress": step}
+                send({"method": "notifications/progress", "params": progress})
         case "die":
             if arguments:  # leaves a process that holds our pipes
                 subprocess.Popen(["sleep", "20"], **arguments)

@@ -1,12 +1,15 @@
 import asyncio
+import gc
 import gzip
 import json
+import logging
 import os
 import subprocess
 import sys
 import threading
 import traceback
 from contextlib import suppress
+from contextvars import ContextVar
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -111,7 +114,8 @@ async def test_arguments_of_any_name_reach_the_server(agent):
     [
         ("", {"include": ["echo", "ehco"]}, UsageError, "no tool 'ehco'"),
         ("", {"overrides": {"ehco": {"needs_approval": True}}}, UsageError, "no tool 'ehco'"),
-        ("remote-ref", {}, UsageError, "'bad'.*never fetched.*include="),
+        ("remote-ref", {"include": ["bad"]}, UsageError, "'bad'.*never fetched"),
+        ("no-schema", {"overrides": {"bad": {"timeout": 1}}}, UsageError, "'bad'"),
         ("endless", {}, MCPConnectionError, "1,000 pages"),
         ("crowded", {}, MCPConnectionError, "10,000 tools"),
         ("dead", {}, MCPConnectionError, "Connection closed"),
@@ -124,6 +128,15 @@ async def test_a_failed_start_names_its_cause_and_leaves_nothing(
     with pytest.raises(error, match=cause):
         await Agent.create(extensions=[server(mode, **options)])
     assert server.alive() == [False]
+
+
+@pytest.mark.parametrize("mode", mcp_server.BROKEN)
+async def test_a_tool_with_a_broken_schema_is_left_out_with_a_warning(server, mode, caplog):
+    async with Agent(extensions=[tools := server(mode)]) as agent:
+        assert [tool.name for tool in tools.tools()] == ["echo"]
+        assert await echo(agent) == "hi"
+    (warning,) = caplog.records
+    assert warning.levelname == "WARNING" and "leaves out tool 'bad'" in warning.message
 
 
 async def test_a_missing_program_is_named(tmp_path):
@@ -177,6 +190,27 @@ HIDDEN = "[The result has {} content that cannot be shown.]"
         ([words("5")], {"result": 5}, 5),
         ([words("5")], {"result": "5"}, "5"),
         ([words("a"), words("b")], {"result": ["a", "b"]}, ["a", "b"]),
+        ([words("a")], {"content": "a"}, "a"),
+        ([words("a"), words("b")], {"output": "a\nb"}, "a\nb"),
+        ([words('"a"')], {"value": "a"}, "a"),
+        ([words("7")], {"count": 7}, {"count": 7}),
+        ([words('[{"n": 1}]')], {"rows": [{"n": 1}]}, {"rows": [{"n": 1}]}),
+        (
+            [words('{"n": 1}'), words('{"n": 2}')],
+            {"result": [{"n": 1}, {"n": 2}]},
+            [{"n": 1}, {"n": 2}],
+        ),
+        ([words("a")], {"content": [words("a")]}, "a"),
+        ([PNG], {"content": [PNG]}, Image(b"\1\2\3", "image/png")),
+        ([words("a"), PNG], {"result": "a"}, ["a", Image(b"\1\2\3", "image/png")]),
+        ([words("a")], {"text": "a", "lines": 1}, {"text": "a", "lines": 1}),
+        ([words("a"), words("Cut.")], {"result": "a"}, 'Cut.\n{"result": "a"}'),
+        ([], {"error": ""}, {"error": ""}),
+        (
+            [words("See:"), {"type": "resource", "resource": {"uri": "a:b", "text": "in"}}],
+            None,
+            "See:\n[a:b]\nin",
+        ),
         ([words("Done.")], {"n": 1}, 'Done.\n{"n": 1}'),
         ([words("See:"), PNG], {"n": 1}, ["See:", Image(b"\1\2\3", "image/png"), {"n": 1}]),
         ([PNG | {"data": "A"}], None, HIDDEN.format("image/png")),
@@ -195,6 +229,7 @@ async def test_a_result_becomes_a_value(agent, content, data, value):
     [
         ("reply", {"isError": True, "content": [words(f"Bad {SECRET}")]}, r"^Bad \[REDACTED\]$"),
         ("reply", {"isError": True}, "The tool failed"),
+        ("reply", {"isError": True, "content": [words("See:"), PNG]}, "See:\n.*image/png"),
         ("reply", {"content": 5}, "result is not valid"),
         ("refuse", {"text": f"Bad {SECRET}"}, r"with an error: Bad \[REDACTED\]$"),
     ],
@@ -239,6 +274,61 @@ async def test_hints_count_only_if_trusted(server, options, idempotent):
         assert [tool.name for tool in tools.tools() if tool.options.idempotent] == idempotent
 
 
+@pytest.mark.parametrize(
+    ("options", "parallel"),
+    [
+        ({}, ["echo"]),
+        ({"parallel": True}, ["echo", "env"]),
+        ({"overrides": {"echo": {"parallel": False}, "env": {"parallel": True}}}, ["env"]),
+    ],
+)
+async def test_only_read_only_tools_overlap_unless_the_user_says(server, options, parallel):
+    async with Agent(extensions=[tools := server(include=["echo", "env"], **options)]):
+        assert [tool.name for tool in tools.tools() if tool.parallel] == parallel
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr("covo_fsm.integrations.mcp.connection.MAX_SILENCE", 0.5)
+
+
+async def test_a_silent_server_times_out_and_is_restarted(agent, server, impatient):
+    with pytest.raises(ToolTimeout, match=r"silent for 0\.5 s: outcome unknown"):
+        await agent.invoke_tool("wait")
+    assert await echo(agent) == "hi"
+    assert len(server.alive()) == 2 and server.calls() == ["wait", "echo"]
+
+
+async def test_progress_counts_as_life(agent, impatient):
+    assert "slow" in await agent.invoke_tool("slow", {"steps": 16, "seconds": 0.05})
+
+
+@pytest.mark.parametrize(("own", "agents"), [(30, None), (None, 30)])
+async def test_a_longer_timeout_wins_over_the_default(server, impatient, own, agents):
+    async with Agent(extensions=[server(timeout=own)], tool_timeout=agents) as agent:
+        assert "slow" in await agent.invoke_tool("slow", {"steps": 1, "seconds": 0.7})
+
+
+async def test_a_server_that_is_deaf_after_a_timeout_is_restarted(server):
+    async with Agent(extensions=[server(overrides={"slow": {"timeout": 0.2}})]) as agent:
+        with pytest.raises(ToolTimeout, match="outcome unknown"):
+            await agent.invoke_tool("slow", {"steps": 1, "seconds": 60})
+        assert await asyncio.wait_for(echo(agent), 20) == "hi"
+    assert server.alive() == [False, False]
+
+
+@pytest.mark.parametrize("sync", [False, True])
+@pytest.mark.parametrize("transport", ["stdio", "http"])
+def test_an_agent_that_is_dropped_takes_its_server_with_it(server, site, transport, sync):
+    tools = server() if transport == "stdio" else over_http(site.url)
+    agent = Agent(ScriptedProvider([call("echo", text="hi"), "Done."]), extensions=[tools])
+    assert (agent.run_sync("Go") if sync else asyncio.run(agent.run("Go"))).messages[2].text == "hi"
+    with pytest.warns(ResourceWarning, match="MCP server .* was never closed"):
+        del agent
+        gc.collect()
+    connections_end()
+
+
 async def test_progress_is_an_update_and_cancellation_reaches_the_server(server):
     agent = Agent(ScriptedProvider([call("wait")]), extensions=[server()])
     async with agent, agent.stream("Go") as run:
@@ -260,7 +350,7 @@ async def test_a_timeout_cancels_the_call_and_keeps_the_connection(server):
 
 async def test_a_death_fails_each_call_under_way_and_none_is_repeated(server):
     model = ScriptedProvider([[call("wait"), call("die")], call("echo", text="hi"), "Done."])
-    async with Agent(model, extensions=[server(idempotent=True)]) as agent:
+    async with Agent(model, extensions=[server(idempotent=True, parallel=True)]) as agent:
         events = record(agent)
         await agent.run("Go")
     *lost, last = [event.result for event in events if event.type == "tool_execution_end"]
@@ -356,6 +446,7 @@ class Handler(BaseHTTPRequestHandler):
         message = json.loads(self.rfile.read(int(self.headers["content-length"])))
         site, status, answer = self.server, 202, None
         site.calls += [message["params"]["name"]] if message["method"] == "tools/call" else []
+        site.users += [(message.get("params", {}).get("arguments"), self.headers["x-user"])]
         if self.headers["authorization"] != f"Bearer {SECRET}":
             status = 401
         elif self.headers.get("mcp-session-id", site.session) != site.session:
@@ -377,6 +468,11 @@ class Handler(BaseHTTPRequestHandler):
         with suppress(ConnectionError):
             self.wfile.write(body)
 
+    def do_DELETE(self):
+        self.server.users += [("goodbye", self.headers["x-user"])]
+        self.send_response(200)
+        self.end_headers()
+
     def log_message(self, *_):
         pass
 
@@ -385,7 +481,7 @@ class Handler(BaseHTTPRequestHandler):
 def site():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as site:
         site.session, site.calls, site.url = "1", [], f"http://127.0.0.1:{site.server_port}/mcp"
-        site.compresses = False
+        site.compresses, site.users = False, []
         threading.Thread(target=site.serve_forever, args=[0.01]).start()
         yield site
         site.shutdown()
@@ -408,6 +504,49 @@ async def test_http_reconnects_after_a_lost_call_or_session_and_repeats_nothing(
         big = "x" * 2**21
         assert await agent.invoke_tool("echo", {"text": big}) == big
     assert site.calls == ["die", "wait", "refuse", "echo", "echo"]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+async def test_each_call_has_the_headers_that_were_asked_for_it(site, is_async):
+    user, loop = ContextVar("user", default="at first"), asyncio.get_running_loop()
+
+    def headers():
+        return {"Authorization": f"Bearer {SECRET}", "X-User": user.get()}
+
+    async def on_our_loop():
+        assert asyncio.get_running_loop() is loop
+        return headers()
+
+    async def echo_as(name):
+        user.set(name)
+        await agent.invoke_tool("echo", {"text": name})
+
+    names = [f"key-of-{n}" for n in range(4)]
+    tools = MCPTools(Http(site.url, headers=on_our_loop if is_async else headers))
+    async with Agent(extensions=[tools]) as agent:
+        await asyncio.gather(*map(echo_as, names))
+        with pytest.raises(ToolError, match=r"Bad \[REDACTED\] \[REDACTED\]$"):
+            await agent.invoke_tool("refuse", {"text": f"Bad {SECRET} {names[0]}"})
+        user.set("at last")
+    assert all(({"text": name}, name) in site.users for name in names)
+    assert (site.users[0][1], site.users[-1]) == ("at first", ("goodbye", "at last"))
+
+
+async def test_a_call_whose_headers_cannot_be_had_is_not_run(site, caplog):
+    answers = [{"Authorization": f"Bearer {SECRET}"}, "no mapping"]
+    async with Agent(
+        extensions=[MCPTools(Http(site.url, headers=lambda: answers.pop(0)))]
+    ) as agent:
+        for why in ("headers maps names to text", "IndexError"):
+            with pytest.raises(ToolError, match=f"not run: could not get the headers.*{why}$"):
+                await echo(agent)
+    assert site.calls == [] and "pop from empty list" in caplog.text
+
+
+async def test_a_key_in_the_url_is_not_logged(site, caplog):
+    caplog.set_level(logging.INFO)
+    async with Agent(extensions=[over_http(f"{site.url}/{SECRET}?k={SECRET}")]):
+        assert "HTTP Request: POST" in caplog.text and SECRET not in caplog.text
 
 
 @pytest.mark.parametrize("compresses", [False, True])

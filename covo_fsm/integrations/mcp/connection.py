@@ -5,33 +5,40 @@ loop or thread. So a connection has an owner task, on a loop and a thread of its
 """
 
 import asyncio
-import atexit
 import math
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any
+from contextvars import Context
+from typing import Any, TypeVar
 
 import anyio
 from mcp import Client, types
 from mcp.shared.exceptions import ConnectionClosedError, MCPError
+from opentelemetry import context as tracing
 
-from covo_fsm import CovoError, ToolError
-from covo_fsm._support.redaction import MASK
-from covo_fsm.integrations.mcp.transports import Http, Refused, Stdio
+from covo_fsm import ToolError, ToolTimeout
+from covo_fsm._support.process import ExitStage, at_exit
+from covo_fsm.integrations.mcp.listing import Listed, Listing
+from covo_fsm.integrations.mcp.transports import (
+    THREAD_NAME,
+    Http,
+    MCPConnectionError,
+    Refused,
+    Stdio,
+    call_headers,
+)
 
-MAX_PAGES = 1000
-MAX_TOOLS = 10_000
+MAX_SILENCE = 120.0  # seconds with no result and no progress, for a call that has no timeout
+PING_TIMEOUT = 1.0
 CLOSING_GRACE = 1.0  # seconds in which cancellations and the goodbye can still reach the server
-SHORTEST_SECRET = 6  # masking a value such as "1" or "true" would only garble the text
 LOST = "The connection to the tool's server was lost: outcome unknown. It may have taken effect."
 
+T = TypeVar("T")
+
 _open: set["Connection"] = set()
-
-
-class MCPConnectionError(CovoError):
-    """An MCP server could not be started or reached, or did not list its tools."""
 
 
 class Connection:
@@ -40,18 +47,19 @@ class Connection:
     def __init__(self, server: Stdio | Http, timeout: float) -> None:
         self._server = server
         self._timeout = timeout
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # the garbage collector may close it while this is held
         self._takes_calls = True
         self._why_lost = ""
         self._calls: set[asyncio.Task[Any]] = set()
         self._retired = asyncio.Event()
         self._closing: anyio.CancelScope | None = None
-        self._listed: Future[list[types.Tool]] = Future()
+        self._listed: Future[dict[str, Listed]] = Future()
+        self._ping: Future[None] | None = None
         self._ended: Future[None] = Future()
         for future in (self._listed, self._ended):
             future.set_running_or_notify_cancel()  # so that a waiter's cancellation leaves it alone
         self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._main, name="covo-fsm-mcp", daemon=True)
+        self._thread = threading.Thread(target=self._main, name=THREAD_NAME, daemon=True)
         _open.add(self)
         self._thread.start()
 
@@ -65,24 +73,46 @@ class Connection:
         """Whether it takes new calls."""
         return self._takes_calls and self.is_open
 
-    async def tools(self) -> list[types.Tool]:
+    async def tools(self) -> dict[str, Listed]:
         """Wait until it is ready. Raises `MCPConnectionError`."""
         return await asyncio.wrap_future(self._listed)
 
+    async def checked(self) -> None:
+        """After a timeout, wait until the server has shown that it is alive, or been given up."""
+        if self._ping and not self._ping.done():
+            await asyncio.wait([asyncio.wrap_future(self._ping)])
+
     async def call(
-        self, name: str, arguments: dict[str, Any], update: Callable[[Any], None]
+        self,
+        name: str,
+        arguments: dict[str, Any],
+        headers: dict[str, str],
+        update: Callable[[Any], None],
+        timeout: float | None,
     ) -> types.CallToolResult:
-        """Send a call, once. Raises `ToolError` if it gets no result."""
-        with self._lock:
-            if not self._takes_calls:
-                raise ToolError("The call was not run: the tool's server has gone away.")
-            sent = asyncio.run_coroutine_threadsafe(self._call(name, arguments, update), self._loop)
+        """Send a call, once. Raises `ToolError` if it gets no result.
+
+        `timeout` is the tool's, at which the engine cancels the call.
+        """
+        began, span = time.monotonic(), tracing.get_current()
+
+        async def as_caller() -> types.CallToolResult:
+            tracing.attach(span)
+            call_headers.set(headers)
+            return await self._call(name, arguments, update, math.inf if timeout else MAX_SILENCE)
+
+        if (sent := self._start(as_caller)) is None:
+            raise ToolError("The call was not run: the tool's server has gone away.")
         answer = asyncio.wrap_future(sent)
         try:
             await asyncio.wait([answer])  # unlike `await`, this tells our cancellation from its
             if answer.cancelled():
                 raise ToolError(LOST)
             return answer.result()
+        except asyncio.CancelledError:
+            if timeout and time.monotonic() - began > timeout / 2:  # slow, or else wedged
+                self._ping = self._start(self._retire_unless_alive)
+            raise
         finally:
             sent.cancel()
             answer.cancel()
@@ -103,12 +133,12 @@ class Connection:
         if self.is_open:
             await asyncio.wrap_future(self._ended)
 
-    def masked(self, text: str) -> str:
-        """An error's text, without the keys that the server was given."""
-        for secret in sorted(self._server._secrets, key=len, reverse=True):
-            if len(secret) >= SHORTEST_SECRET:
-                text = text.replace(secret, MASK)
-        return text
+    def _start(self, job: Callable[[], Coroutine[Any, Any, T]]) -> Future[T] | None:
+        with self._lock:
+            if not self._takes_calls:
+                return None
+            # The library keeps a request's context, and the caller's would keep its agent alive.
+            return Context().run(asyncio.run_coroutine_threadsafe, job(), self._loop)
 
     def _on_loop(self, func: Callable[[], None]) -> None:
         if self.is_open:
@@ -134,14 +164,18 @@ class Connection:
     async def _own(self) -> None:
         try:
             with self._closing_scope(), anyio.move_on_after(self._timeout) as starting:
-                async with Client(self._server._open(self._lose)) as self._client:
-                    tools = await self._list()
+                listing = Listing()
+                transport = listing.watching(self._server._open(self._lose))
+                # A result that breaks the server's own schema is still what the server returned.
+                async with Client(transport, validate_tool_results=False) as self._client:
+                    tools = await listing.read(self._client)
                     starting.deadline = math.inf
                     self._listed.set_result(tools)
                     await self._retired.wait()
                     await asyncio.sleep(0)  # for a call that has only just been sent over
                     if self._calls:
                         await asyncio.wait(self._calls)
+                    self._hurry()  # a wedged server will not answer the goodbye
             if starting.cancel_called:
                 raise TimeoutError(f"no answer within connect_timeout, {self._timeout:g} s")
         finally:
@@ -159,22 +193,17 @@ class Connection:
     def _hurry(self) -> None:
         self._closing_scope().deadline = self._loop.time() + CLOSING_GRACE
 
-    async def _list(self) -> list[types.Tool]:
-        tools: list[types.Tool] = []
-        cursor = None
-        for _ in range(MAX_PAGES):
-            page = await self._client.list_tools(cursor=cursor)
-            tools += page.tools
-            if len(tools) > MAX_TOOLS:
-                raise ValueError(f"it lists more than {MAX_TOOLS:,} tools")
-            if (cursor := page.next_cursor) is None:
-                return tools
-        raise ValueError(f"its list of tools has more than {MAX_PAGES:,} pages")
+    async def _retire_unless_alive(self) -> None:
+        with anyio.move_on_after(PING_TIMEOUT) as waiting, suppress(MCPError):  # a sign of life too
+            await self._client.session.send_ping()
+        if waiting.cancel_called:
+            self.retire()
 
     async def _call(
-        self, name: str, arguments: dict[str, Any], update: Callable[[Any], None]
+        self, name: str, arguments: dict[str, Any], update: Callable[[Any], None], patience: float
     ) -> types.CallToolResult:
         async def report(progress: float, total: float | None, message: str | None) -> None:
+            silence.deadline = self._loop.time() + patience
             update({"progress": progress, "total": total, "message": message})
 
         task = asyncio.current_task()
@@ -182,7 +211,10 @@ class Connection:
         self._calls.add(task)
         task.add_done_callback(self._calls.discard)
         try:
-            return await self._client.call_tool(name, arguments, progress_callback=report)
+            with anyio.move_on_after(patience) as silence:
+                return await self._client.call_tool(name, arguments, progress_callback=report)
+            self.retire()
+            raise ToolTimeout(f"The tool's server was silent for {patience:g} s: outcome unknown.")
         except ConnectionClosedError as error:
             self.retire()
             outcome = "The call was not run." if isinstance(error.__cause__, Refused) else LOST
@@ -200,10 +232,10 @@ class Connection:
             if self._why_lost:
                 return self._why_lost
             error = error.__cause__ or error
-        return self.masked(str(error) or type(error).__name__)
+        return self._server._masked(str(error) or type(error).__name__)
 
 
-@atexit.register
+@at_exit(ExitStage.CONNECTIONS)
 def _close_all() -> None:
     connections = list(_open)
     for connection in connections:

@@ -2,14 +2,14 @@
 
 import hashlib
 import re
-import threading
-from collections.abc import Iterable, Mapping
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Unpack
 
-from mcp import types
-
-from covo_fsm import Tool, ToolContext, ToolError, UsageError
-from covo_fsm.integrations.mcp.connection import Connection, MCPConnectionError
+from covo_fsm import Agent, Tool, ToolContext, ToolError, UsageError
+from covo_fsm._support.log import log
+from covo_fsm.integrations.mcp.link import Link
+from covo_fsm.integrations.mcp.listing import Listed
 from covo_fsm.integrations.mcp.results import text_of, value_of
 from covo_fsm.integrations.mcp.transports import Http, Stdio
 from covo_fsm.tools.definition import TOOL_NAME, ToolOptions
@@ -56,74 +56,67 @@ class MCPTools:
         self._trust_hints = trust_hints
         self._connect_timeout = connect_timeout
         self._options = options
-        self._lock = threading.Lock()
-        self._connections: list[Connection] | None = None  # the last is in use; None if closed
+        self._link = Link(server, connect_timeout)
         self._tools: list[Tool] = []
 
     def __repr__(self) -> str:
         return f"MCPTools({self._server!r}, prefix={self._prefix!r})"
 
-    async def init(self, agent: object) -> None:
+    async def init(self, agent: Agent[Any, Any]) -> None:
         """Connect, and list the tools. Raises `MCPConnectionError`."""
-        self._connections = []
+        self._link = Link(self._server, self._connect_timeout)
+        self._agent_timeout = agent._recipe["tool_timeout"]
+        weakref.finalize(agent, self._link.abandon).atexit = False
         try:
-            self._tools = [self._tool(each) for each in self._chosen(await self._connect().tools())]
+            self._tools = list(self._chosen(await self._link.tools()))
         except BaseException:
             await self.dispose()
             raise
 
     async def dispose(self) -> None:
         """Disconnect, and wait until a child process is gone."""
-        with self._lock:
-            connections, self._connections = self._connections or [], None
-        for connection in connections:
-            connection.close()
-        for connection in connections:
-            await connection.closed()
+        await self._link.close()
 
     def tools(self) -> list[Tool]:
         """The tools, once the agent is open."""
         return list(self._tools)
 
-    def _connect(self) -> Connection:
-        with self._lock:
-            if self._connections is None:
-                raise MCPConnectionError(f"{self!r} is closed")
-            if not self._connections or not self._connections[-1].is_usable:
-                closing = [each for each in self._connections if each.is_open]
-                self._connections = [*closing, Connection(self._server, self._connect_timeout)]
-            return self._connections[-1]
-
-    def _chosen(self, listed: list[types.Tool]) -> list[types.Tool]:
-        names = {each.name for each in listed}
-        if missing := {*(self._include or ()), *self._overrides} - names:
+    def _chosen(self, listed: dict[str, Listed]) -> Iterator[Tool]:
+        named = {*(self._include or ()), *self._overrides}
+        if missing := named - listed.keys():
             raise UsageError(
-                f"{self!r} has no tool {min(map(repr, missing))}. It has: {sorted(names)!s:.2000}"
+                f"{self!r} has no tool {min(map(repr, missing))}. It has: {sorted(listed)!s:.2000}"
             )
-        return [each for each in listed if self._include is None or each.name in self._include]
+        for name, each in listed.items():
+            if self._include is None or name in self._include:
+                try:
+                    yield self._tool(name, each)
+                except UsageError as error:
+                    if name in named:
+                        raise UsageError(f"{self!r}: {error}") from None
+                    log.warning("%r leaves out %s", self, error)
 
-    def _tool(self, listed: types.Tool) -> Tool:
+    def _tool(self, name: str, listed: Listed) -> Tool:
+        hints = listed["annotations"] if isinstance(listed.get("annotations"), dict) else {}
+        read_only = hints.get("readOnlyHint") is True
+        options: ToolOptions = {}
+        if self._trust_hints:
+            options["idempotent"] = read_only or hints.get("idempotentHint") is True
+        options |= self._options | self._overrides.get(name, {})
+        if options.get("parallel") is None:
+            options["parallel"] = read_only
+
         # The context's name is one that no server's parameter will have.
         async def call(_covo_fsm_context: ToolContext[Any], /, **arguments: Any) -> Any:
-            try:
-                connection = self._connect()
-                await connection.tools()
-            except MCPConnectionError as error:
-                raise ToolError(f"The call was not run: {error}") from None
-            result = await connection.call(listed.name, arguments, _covo_fsm_context.update)
+            timeout = options.get("timeout") or self._agent_timeout
+            result = await self._link.call(name, arguments, _covo_fsm_context.update, timeout)
             if result.is_error:
-                raise ToolError(connection.masked(text_of(value_of(result))) or "The tool failed.")
+                text = self._server._masked(text_of(value_of(result)))
+                raise ToolError(text or "The tool failed.")
             return value_of(result)
 
-        options: ToolOptions = {}
-        if self._trust_hints and (hints := listed.annotations):
-            options["idempotent"] = bool(hints.idempotent_hint or hints.read_only_hint)
-        options |= self._options | self._overrides.get(listed.name, {})
-        name = _fitting(self._prefix + listed.name)
-        try:
-            return Tool(name, listed.description or "", listed.input_schema, call, **options)
-        except UsageError as error:
-            raise UsageError(f"{self!r}: {error}. Leave it out, with include=") from None
+        description, schema = listed.get("description") or "", listed.get("inputSchema", {})
+        return Tool(_fitting(self._prefix + name), description, schema, call, **options)
 
 
 def _fitting(name: str) -> str:

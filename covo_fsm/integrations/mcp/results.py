@@ -11,39 +11,65 @@ from covo_fsm import Image
 
 # What every provider takes. Any other attachment could end the run, so it is only mentioned.
 IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+HIDDEN = "[The result has {} content that cannot be shown.]"
 
 
 def value_of(result: types.CallToolResult) -> Any:
     """Text, or structured content, or a list of those and images."""
-    parts: list[Any] = [_part(block) for block in result.content]
-    if (data := result.structured_content) is not None:
-        # Servers repeat the data as text, and wrap a value that is no object in "result".
-        for values in (parts, list(map(_parsed, parts))):
-            if data == {"result": values} or (len(values) == 1 and data == {"result": values[0]}):
-                return data["result"]
-        parts = [*(part for part in parts if _parsed(part) != data), data]
+    parts: list[Any] = [_part(block, is_alone=len(result.content) == 1) for block in result.content]
+    if result.structured_content is not None:
+        parts = _with_data(parts, result)
     if len(parts) == 1:
         return parts[0]
     return parts if any(isinstance(part, Image) for part in parts) else text_of(parts)
 
 
 def text_of(value: Any) -> str:
-    """Such a value as text, without its images."""
-    return "\n".join(
-        part if isinstance(part, str) else json.dumps(part, ensure_ascii=False)
-        for part in (value if isinstance(value, list) else [value])
-        if not isinstance(part, Image)
-    )
+    """Such a value as text, with a note for each image."""
+    return "\n".join(map(_text, value if isinstance(value, list) else [value]))
 
 
-def _parsed(part: str | Image) -> Any:
-    if isinstance(part, str):
-        with suppress(ValueError, RecursionError):
-            return json.loads(part)
-    return part
+def _text(part: Any) -> str:
+    if isinstance(part, Image):
+        return HIDDEN.format(part.media_type)
+    return part if isinstance(part, str) else json.dumps(part, ensure_ascii=False)
 
 
-def _part(block: types.ContentBlock) -> str | Image:
+def _with_data(parts: list[Any], result: types.CallToolResult) -> list[Any]:
+    """Servers say the same thing as text and as data. Keep one of the two, and all else."""
+    data = result.structured_content
+    texts = [part for part in parts if isinstance(part, str)]
+    images = [part for part in parts if isinstance(part, Image)]
+    parsed = list(map(_parsed, texts))
+    if isinstance(data, dict) and len(data) == 1:  # a value that is no object has to be wrapped
+        [(key, value)] = data.items()
+        blocks = result.model_dump(mode="json", by_alias=True, exclude_unset=True).get("content")
+        if blocks and value in (blocks, _only(blocks)):
+            return parts
+        joined = [gap.join(texts) for gap in ("", "\n", "\n\n") if texts]
+        if value in (texts, parsed, _only(parsed), *joined):
+            says_all = key == "result" or isinstance(value, str)  # {"count": 7} says more than 7
+            return [value if says_all else data, *images]
+    if data == parsed:  # a list, with a block for each item
+        return [data, *images]
+    fields = data.values() if isinstance(data, dict) else [data]
+    repeated = {field for field in fields if isinstance(field, str)}
+    repeated |= {text for text, value in zip(texts, parsed, strict=True) if value == data}
+    return [*(part for part in parts if isinstance(part, Image) or part not in repeated), data]
+
+
+def _only(items: list[Any]) -> Any:
+    return items[0] if len(items) == 1 else items
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+
+
+def _part(block: types.ContentBlock, is_alone: bool) -> str | Image:
     if isinstance(block, types.TextContent):
         return block.text
     if isinstance(block, types.ResourceLink):
@@ -51,7 +77,7 @@ def _part(block: types.ContentBlock) -> str | Image:
     if not isinstance(block, types.EmbeddedResource):
         return _binary(block.data, block.mime_type)
     if isinstance(block.resource, types.TextResourceContents):
-        return block.resource.text
+        return block.resource.text if is_alone else f"[{block.resource.uri}]\n{block.resource.text}"
     return _binary(block.resource.blob, block.resource.mime_type)
 
 
@@ -60,4 +86,4 @@ def _binary(data: str, media_type: str | None) -> str | Image:
         with suppress(ValueError):
             if content := base64.b64decode(data):
                 return Image(content, media_type)
-    return f"[The result has {media_type or 'binary'} content that cannot be shown.]"
+    return HIDDEN.format(media_type or "binary")

@@ -1,9 +1,13 @@
 """The two ways to reach a server. Each knows which of its settings are secret."""
 
+import asyncio
 import json
+import logging
 import os
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextvars import ContextVar
 from typing import Any
 from urllib.parse import parse_qsl
 
@@ -11,10 +15,22 @@ import httpx2
 from mcp.client.stdio import get_default_environment
 from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
 
-from covo_fsm import UsageError
+from covo_fsm import CovoError, UsageError
+from covo_fsm._support.fresh import Source, fresh
+from covo_fsm._support.log import log
+from covo_fsm._support.redaction import MASK
 from covo_fsm.integrations.mcp.child import MAX_REPLY_BYTES, TOO_LARGE, child_streams
 
-HTTP_TIMEOUT = httpx2.Timeout(30, read=600)
+THREAD_NAME = "covo-fsm-mcp"
+HTTP_TIMEOUT = httpx2.Timeout(30, read=None)  # each call has a timeout of its own
+SHORTEST_SECRET = 6  # masking a value such as "1" or "true" would only garble the text
+MAX_SECRETS = 1000  # of those that a function has given, the newest are remembered
+
+call_headers: ContextVar[dict[str, str]] = ContextVar("covo_fsm_mcp_headers")
+
+
+class MCPConnectionError(CovoError):
+    """An MCP server could not be started or reached, or did not list its tools."""
 
 
 class Refused(httpx2.RequestError):
@@ -28,6 +44,21 @@ def _texts(given: Mapping[str, str] | None, what: str) -> dict[str, str]:
         if not isinstance(name, str) or not isinstance(value, str):
             raise UsageError(f"{what}[{name!r}] must be text, not {type(value).__name__}")
     return dict(given or {})
+
+
+def _headers(given: Mapping[str, str] | None) -> dict[str, str]:
+    headers = {name: text.strip() for name, text in _texts(given, "headers").items()}
+    for name, value in headers.items():
+        if not (name + value).isascii() or not (name + value).isprintable():
+            raise UsageError(f"headers[{name!r}] has a line break or a non-ASCII character")
+    return headers
+
+
+def _without(secrets: list[str], text: str) -> str:
+    for secret in sorted(secrets, key=len, reverse=True):
+        if len(secret) >= SHORTEST_SECRET:
+            text = text.replace(secret, MASK)
+    return text
 
 
 class Stdio:
@@ -49,41 +80,72 @@ class Stdio:
         self._command = [os.fspath(word) for word in command]
         self._env = _texts(env, "env")
         self._cwd = os.fspath(cwd) if cwd else None
-        self._secrets = list(self._env.values())
 
     def __repr__(self) -> str:
         return f"Stdio({self._command[0]!r})"  # arguments may hold keys
+
+    def _masked(self, text: str) -> str:
+        return _without(list(self._env.values()), text)
+
+    async def _ask_headers(self, _timeout: float) -> dict[str, str]:
+        return {}
 
     def _open(self, lost: Callable[[str], None]) -> AbstractAsyncContextManager[Any]:
         return child_streams(self._command, get_default_environment() | self._env, self._cwd, lost)
 
 
 class Http:
-    """A server that speaks streamable HTTP. `headers` go with every request."""
+    """A server that speaks streamable HTTP.
 
-    def __init__(self, url: str, *, headers: Mapping[str, str] | None = None) -> None:
+    `headers` go with every request. For keys that expire, give a sync or async function that
+    returns them. It is asked before connecting, before each call, and before disconnecting.
+    """
+
+    def __init__(self, url: str, *, headers: Source[Mapping[str, str]] | None = None) -> None:
         try:
             self._url = httpx2.URL(url)
         except (httpx2.InvalidURL, TypeError):
             self._url = httpx2.URL()
         if self._url.scheme not in ("http", "https") or not self._url.host or self._url.userinfo:
             raise UsageError("url is like https://example.com/mcp, with no user or password")
-        self._headers = {name: text.strip() for name, text in _texts(headers, "headers").items()}
-        for name, value in self._headers.items():
-            if not (name + value).isascii() or not (name + value).isprintable():
-                raise UsageError(f"headers[{name!r}] has a line break or a non-ASCII character")
-        query = [value for _, value in parse_qsl(self._url.query.decode())]
-        tokens = [value.rpartition(" ")[2] for value in self._headers.values()]
-        self._secrets = [*self._headers.values(), *tokens, *query]
+        self._headers: Source[Mapping[str, str]] = (
+            headers if callable(headers) else _headers(headers)
+        )
+        self._latest: dict[str, str] = {}  # for the requests that are part of no call
+        self._secrets: deque[str] = deque(maxlen=MAX_SECRETS)
 
     def __repr__(self) -> str:
         return f"Http('{self._url.scheme}://{self._url.netloc.decode()}')"  # so may the path
+
+    def _masked(self, text: str) -> str:
+        query = [value for _, value in parse_qsl(self._url.query.decode())]
+        return _without([*self._secrets, *query], text)
+
+    async def _ask_headers(self, timeout: float) -> dict[str, str]:
+        """For the caller's loop, not the connection's: an async function may be bound to it."""
+        try:
+            async with asyncio.timeout(timeout):
+                headers = _headers(await fresh(self._headers))
+        except Exception as error:  # its text is not for the model
+            log.error("could not get the headers for %r", self, exc_info=error)
+            why = error if isinstance(error, UsageError) else type(error).__name__
+            raise MCPConnectionError(f"could not get the headers for {self!r}: {why}") from error
+        tokens = [value.rpartition(" ")[2] for value in headers.values()]
+        self._secrets.extend({*headers.values(), *tokens})
+        self._latest = headers
+        return headers
+
+    def _add_headers(self, request: httpx2.Request) -> httpx2.Request:
+        for name, value in call_headers.get(self._latest).items():
+            if name.lower() not in ("accept", "content-type"):  # these are the protocol's
+                request.headers[name] = value
+        return request
 
     @asynccontextmanager
     async def _open(self, _lost: Callable[[str], None]) -> AsyncIterator[Any]:
         async with (
             httpx2.AsyncClient(
-                headers=self._headers,
+                auth=self._add_headers,
                 timeout=HTTP_TIMEOUT,
                 event_hooks={"response": [_check_status, _limit_size]},
             ) as client,
@@ -95,6 +157,19 @@ class Http:
             ) as streams,
         ):
             yield streams
+
+
+def _shorten_logged_url(record: logging.LogRecord) -> bool:
+    """The HTTP library logs each request's URL, and a server's key may be in its path or query."""
+    if record.threadName == THREAD_NAME and isinstance(record.args, tuple):
+        record.args = tuple(
+            each.copy_with(raw_path=b"/") if isinstance(each, httpx2.URL) else each
+            for each in record.args
+        )
+    return True
+
+
+logging.getLogger("httpx2").addFilter(_shorten_logged_url)
 
 
 async def _check_status(response: httpx2.Response) -> None:
