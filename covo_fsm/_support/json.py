@@ -1,7 +1,6 @@
 """JSON in and out, and the text that can be written as JSON."""
 
-from collections.abc import Collection, Mapping
-from functools import partial
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import msgspec
@@ -20,14 +19,25 @@ def well_formed(text: str) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
+def has_own_str(cls: type) -> bool:
+    """Whether `str` gives a text that the class chose, and not its repr."""
+    return any("__str__" in vars(base) for base in cls.__mro__[:-1])
+
+
+def tuple_text(parts: Iterable[Any]) -> str:
+    """A tuple as the key of a JSON object."""
+    texts = (tuple_text(p) if isinstance(p, tuple) else dumps(p).decode() for p in parts)
+    return f"({', '.join(texts)})"
+
+
 def _as_builtin(value: Any) -> Any:
     if hasattr(value, "model_dump"):  # Pydantic, which we do not import
         return value.model_dump(mode="json")
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, tuple):  # it comes here only as a key
-        return outline(value)
-    if any("__str__" in vars(cls) for cls in type(value).__mro__[:-1]):
+        return tuple_text(value)
+    if has_own_str(type(value)):
         return str(value)
     # Never the repr, which tends to show what an object holds, such as a client's password.
     return list(value) if isinstance(value, Collection) else f"<{type(value).__name__}>"
@@ -42,29 +52,14 @@ def dumps(value: Any) -> bytes:
     try:
         return _encode(value)
     except UnicodeEncodeError:
-        return _encode(_mended(msgspec.to_builtins(value, enc_hook=_as_builtin)))
+        return _encode(_well_formed_data(msgspec.to_builtins(value, enc_hook=_as_builtin)))
 
 
-def outline(value: Any, within: tuple[int, ...] = ()) -> str:
-    """Text for data that is no JSON, such as a list that holds itself. It shows no repr either."""
-    if id(value) in within or len(within) > MAX_DEPTH:
-        return "[...]"
-    inner = partial(outline, within=(*within, id(value)))
+def _well_formed_data(value: Any) -> Any:
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{inner(key)}: {inner(item)}" for key, item in value.items()) + "}"
+        return {_well_formed_data(key): _well_formed_data(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return ("({})" if isinstance(value, tuple) else "[{}]").format(", ".join(map(inner, value)))
-    try:
-        return dumps(value).decode()
-    except (TypeError, ValueError, OverflowError, RecursionError):
-        return f"<{type(value).__name__}>"
-
-
-def _mended(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {_mended(key): _mended(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_mended(item) for item in value]
+        return [_well_formed_data(item) for item in value]
     return well_formed(value) if isinstance(value, str) else value
 
 

@@ -15,10 +15,9 @@ from covo_fsm.errors import InvalidArguments, UsageError
 from covo_fsm.hooks.contexts import RunContext, ToolContext
 from covo_fsm.hooks.extensions import ToolHook
 from covo_fsm.model import ToolSpec
-from covo_fsm.tools.hints import Build, NoSchema, Shapes
-from covo_fsm.tools.records import REQUIRED
+from covo_fsm.tools.parameters import HintedParameters, Parameters
 from covo_fsm.tools.signature import Signature
-from covo_fsm.tools.validation import Invalid, Validator, check_schema
+from covo_fsm.tools.validation import Invalid, NoSchema, check_schema
 
 P = ParamSpec("P", default=...)
 Q = ParamSpec("Q")
@@ -72,14 +71,6 @@ class Options:
             raise UsageError(f"timeout is a number of seconds above 0, not {self.timeout!r}")
 
 
-def _keywords(signature: Signature, data: dict[str, Any]) -> dict[str, Any]:
-    """A hand-written schema is open to any key unless it says otherwise. A function is not."""
-    for key in data:
-        if not signature.takes(key):
-            raise Invalid("there is no such parameter", [key])
-    return dict(data)
-
-
 class Tool(Generic[P, R]):
     """A function that a model may call. Calling the tool itself calls the bare function.
 
@@ -97,20 +88,22 @@ class Tool(Generic[P, R]):
         try:
             schema = json_copy(dict(parameters) if isinstance(parameters, Mapping) else parameters)
             check_schema(schema)
-            spec = ToolSpec(name, description, {"type": "object"} | schema)
             signature = Signature(func, {})
-            self._set_up(spec, func, signature, partial(_keywords, signature), options)
+            written = Parameters({"type": "object"} | schema, signature)
+            self._set_up(name, description, func, signature, written, options)
         except UsageError as error:
             raise UsageError(f"tool {name!r}: {error}") from None
 
     def _set_up(
         self,
-        spec: ToolSpec,
+        name: str,
+        description: str,
         func: Callable[P, R],
         signature: Signature,
-        build: Build,
+        parameters: Parameters,
         options: ToolOptions,
     ) -> None:
+        spec = ToolSpec(name, description, parameters.schema)
         if not isinstance(spec.name, str) or not TOOL_NAME.fullmatch(spec.name):
             raise UsageError("a name is 1 to 64 letters, digits, _ or -; give one with name=")
         if not isinstance(spec.description, str):
@@ -128,9 +121,8 @@ class Tool(Generic[P, R]):
         self.needs_self = signature.needs_self
         self._context_names = signature.context_names
         self._positional = [p for p in signature.parameters if p.kind is p.POSITIONAL_ONLY]
-        self._validator = Validator(spec.parameters)
-        self._build = build
-        self.defaults: dict[str, Any] = {}
+        self._parse = parameters.parse
+        self.defaults = parameters.defaults
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.func(*args, **kwargs)
@@ -152,10 +144,12 @@ class Tool(Generic[P, R]):
         return f"Tool({self.name!r})"
 
     def parse(self, arguments: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Valid arguments as JSON data, and as the function's own types. Or `InvalidArguments`."""
+        """Valid arguments as JSON data, and as the function's own types. Or `InvalidArguments`.
+
+        `defaults | data` is the whole call: parsing that gives the same call again.
+        """
         try:
-            data = self._validator.validate(arguments)
-            return data, self._build(data)
+            return self._parse(arguments)
         except Invalid as error:
             raise InvalidArguments(f"Invalid arguments for {self.name}: {error}") from None
 
@@ -182,11 +176,8 @@ def from_function(
     made: Tool[P, R] = Tool.__new__(Tool)
     try:
         documented, fields = signature.describe()
-        shapes = Shapes(names)
-        schema, build = shapes.object(fields)
-        spec = ToolSpec(name, description or documented, shapes.document(schema))
-        made._set_up(spec, func, signature, build, options or {})
-        made.defaults = json_copy({f.name: f.default for f in fields if f.default is not REQUIRED})
+        hinted = HintedParameters(fields, signature, names)
+        made._set_up(name, description or documented, func, signature, hinted, options or {})
     except NoSchema as error:
         raise UsageError(
             f"tool {name!r}: no JSON Schema for parameter {error}. Use a type that JSON can "

@@ -15,6 +15,7 @@ from covo_fsm.hooks.extensions import Middleware
 from covo_fsm.machine.lifecycle import is_async
 from covo_fsm.model import ToolSpec
 from covo_fsm.tools.definition import Tool, from_function
+from covo_fsm.tools.results import fetch
 
 
 class Toolbox:
@@ -222,8 +223,8 @@ class Execution:
 
     async def _call(self, call: Callable[[], Any]) -> Any:
         if self.tool.is_async:
-            value = await call()
+            value = fetch(await call(), on_loop=True)
             return value if type(value) is str else await awaited(value)
         start = (self.box.on_waiting_thread and WAITING_THREAD.get()) or on_new_thread
-        value = await ThreadCall(call, start).result_if_done()
+        value = await ThreadCall(lambda: fetch(call(), on_loop=False), start).result_if_done()
         return await awaited(value)

@@ -10,9 +10,11 @@ import datetime
 import decimal
 import enum
 import inspect
+import operator
 import types
 import typing
 from collections.abc import Callable, Mapping
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple, get_args, get_origin
@@ -24,8 +26,9 @@ from covo_fsm._support.json import dumps, json_copy
 from covo_fsm._support.log import log
 from covo_fsm.errors import ToolError
 from covo_fsm.tools.keywords import remembering, verdict
+from covo_fsm.tools.reading import DECIMAL_PATTERN
 from covo_fsm.tools.records import REQUIRED, UNRESOLVED, Field, fields_of, is_record
-from covo_fsm.tools.validation import Invalid, Schema, Validator, subschemas
+from covo_fsm.tools.validation import Invalid, NoSchema, Schema, Validator, subschemas
 
 __all__ = ["REQUIRED", "Build", "Field", "NoSchema", "Shape", "Shapes"]
 
@@ -50,12 +53,12 @@ KEYWORDS = {
     "multiple_of": "multipleOf",
     "pattern": "pattern",
 }
+BOUNDS: dict[str, Callable[[Any, Any], bool]] = {
+    **{name: getattr(operator, name) for name in ("gt", "ge", "lt", "le")},
+    "multiple_of": lambda value, step: value % step == 0,
+}
 QUALIFIERS = (typing.Required, typing.NotRequired, typing.Final, typing_extensions.ReadOnly)
 LENGTHS = {"string": "Length", "array": "Items", "object": "Properties"}
-
-
-class NoSchema(Exception):
-    """A type that JSON cannot express."""
 
 
 class Shape(NamedTuple):
@@ -67,7 +70,7 @@ def _same(value: Any) -> Any:
     return value
 
 
-def _at(key: str | int, build: Build, value: Any) -> Any:
+def build_at(key: str | int, build: Build, value: Any) -> Any:
     """Build a part of some data, so that an error in it names its path."""
     try:
         return build(value)
@@ -160,7 +163,7 @@ class Shapes:
         }
 
         def build(data: Any) -> Any:
-            return {key: _at(key, builds[key], value) for key, value in data.items()}
+            return {key: build_at(key, builds[key], value) for key, value in data.items()}
 
         return Shape(schema, build)
 
@@ -211,7 +214,7 @@ class Shapes:
             return Shape(
                 schema,
                 lambda data: {
-                    _at(k, key.build, k): _at(k, value.build, v) for k, v in data.items()
+                    build_at(k, key.build, k): build_at(k, value.build, v) for k, v in data.items()
                 },
             )
         if make is tuple and arguments and ... not in arguments:
@@ -219,7 +222,7 @@ class Shapes:
             schema = {"type": "array", "prefixItems": [item.schema for item in items]}
             return Shape(
                 schema | {"minItems": len(items), "maxItems": len(items)},
-                lambda data: tuple(_at(i, items[i].build, v) for i, v in enumerate(data)),
+                lambda data: tuple(build_at(i, items[i].build, v) for i, v in enumerate(data)),
             )
         member = arguments[0] if arguments else Any
         item = self.of(member)
@@ -227,7 +230,7 @@ class Shapes:
             raise NoSchema(f"a set of {member!r}, which is not hashable")
         return Shape(
             {"type": "array", "items": item.schema},
-            lambda data: make(_at(i, item.build, value) for i, value in enumerate(data)),
+            lambda data: make(build_at(i, item.build, value) for i, value in enumerate(data)),
         )
 
     def _union(self, members: list[Shape]) -> Shape:
@@ -247,7 +250,7 @@ class Shapes:
                     for validator, member in zip(validators, others, strict=True):
                         if isinstance(known[0], Invalid) and validator.accepts(data):
                             try:
-                                known[0] = _at(0, member.build, data)
+                                known[0] = build_at(0, member.build, data)
                             except Invalid as error:
                                 known[0] = error
             if isinstance(known[0], Invalid):
@@ -269,35 +272,31 @@ class Shapes:
                 schema["description"] = note
             elif isinstance(note, msgspec.Meta):
                 schema |= _constraints(note, schema)
+                build = partial(_within_bounds, note, build)
         return Shape(schema, build)
 
     def _pydantic(self, hint: Any) -> Shape:
-        import pydantic  # the user's own: the hint comes from it
+        from covo_fsm.tools import pydantic_types  # it imports Pydantic, as the user has
 
-        try:
-            adapter = pydantic.TypeAdapter(hint)
-            schema = adapter.json_schema()
-        except pydantic.PydanticUserError as error:
-            raise NoSchema(f"{hint!r} ({error.message})") from None
+        schema, build = pydantic_types.shape_of(hint)
         defs = schema.pop("$defs", {})
         renamed = {name: self._free_name(name) for name in defs}
         self.defs |= {renamed[name]: part for name, part in defs.items()}
         for part in (p for root in (schema, *defs.values()) for p in subschemas(root)):
-            part.pop("title", None)
-            part.pop("discriminator", None)
             if "$ref" in part:
                 part["$ref"] = "#/$defs/" + renamed[part["$ref"].removeprefix("#/$defs/")]
-            if "properties" in part:
-                part.setdefault("additionalProperties", False)
-
-        def build(data: Any) -> Any:
-            try:
-                return adapter.validate_json(dumps(data))
-            except pydantic.ValidationError as error:
-                first = error.errors()[0]
-                raise Invalid(first["msg"], list(first["loc"])) from None
-
         return Shape(schema, build)
+
+
+def _within_bounds(meta: msgspec.Meta, build: Build, data: Any) -> Any:
+    """A schema's bounds pass over text, which is how a `Decimal` may come."""
+    value = build(data)
+    if isinstance(value, decimal.Decimal):
+        for name, holds in BOUNDS.items():
+            bound = getattr(meta, name)
+            if bound is not None and not holds(value, decimal.Decimal(str(bound))):
+                raise Invalid(f"{value} does not meet {KEYWORDS[name]} {bound}")
+    return value
 
 
 def _constraints(meta: msgspec.Meta, schema: Schema) -> Schema:
@@ -331,5 +330,5 @@ def _leaf(hint: Any) -> Shape:
     if hint in FORMATS:
         schema["format"] = FORMATS[hint]
     if hint is decimal.Decimal:
-        schema = {"type": ["string", "number"], "pattern": r"^-?[0-9]+(\.[0-9]+)?$"}
+        schema = {"type": ["string", "number"], "pattern": DECIMAL_PATTERN}
     return Shape(schema, lambda data: msgspec.convert(data, hint))

@@ -4,14 +4,16 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from covo_fsm._support.json import parse_bounded
 from covo_fsm.errors import InvalidOutput, UsageError
 from covo_fsm.model import OutputSpec
-from covo_fsm.tools.hints import NoSchema, Shapes
+from covo_fsm.tools.hints import NoSchema, Shapes, build_at
+from covo_fsm.tools.reading import keep_digits, read_json
 from covo_fsm.tools.records import Field
 from covo_fsm.tools.validation import Invalid, Validator
 
 WRAPPER = "value"
+FENCE = "```"
+LANGUAGE = re.compile(r"\A *(?:json[c5]?|[a-z]+(?=\s+\S))", re.IGNORECASE)
 
 
 class OutputShape:
@@ -29,16 +31,13 @@ class OutputShape:
         except NoSchema as error:
             raise UsageError(f"output_type has no JSON Schema: {error}") from None
         name = re.sub(r"[^A-Za-z0-9_-]", "_", getattr(output_type, "__name__", "output"))[:64]
-        self.spec = OutputSpec(name, shapes.document(schema))
-        self._validator = Validator(self.spec.schema)
+        self._validator = Validator(shapes.document(schema))
+        self.spec = OutputSpec(name, self._validator.schema)
 
     def parse(self, text: str) -> Any:
         """The value that a reply's text stands for. Raises `InvalidOutput`."""
-        text = text.strip()
-        if text.startswith("```") and text.endswith("```"):  # from a model that was not constrained
-            text = text[3:-3].removeprefix("json")
         try:
-            data = parse_bounded(text)
+            data = _read_answer(text.strip())
         except ValueError as error:
             raise InvalidOutput(f"the output is not valid JSON: {error}") from None
         if not self._wrapped:
@@ -56,6 +55,19 @@ class OutputShape:
 
     def _value_of(self, data: Any) -> Any:
         try:
-            return self._build(self._validator.validate(data))
-        except (Invalid, ValueError, TypeError) as error:
+            valid = self._validator.validate(keep_digits(data, self.spec.schema))
+            return build_at("", self._build, valid)
+        except Invalid as error:
             raise InvalidOutput(f"the output does not fit its schema: {error}") from None
+
+
+def _read_answer(text: str) -> Any:
+    """A model that was not constrained may put its JSON in a code fence, and prose around that."""
+    try:
+        return read_json(text)
+    except ValueError:
+        # From the first fence to the last, so that two blocks are no JSON, and neither is taken.
+        inside, closed, _ = text.partition(FENCE)[2].rpartition(FENCE)
+        if not closed:
+            raise
+    return read_json(LANGUAGE.sub("", inside.strip("`"), count=1))

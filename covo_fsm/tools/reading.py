@@ -1,18 +1,133 @@
 """A call as a model wrote it, read as the one thing that it can mean."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from decimal import Decimal
+from typing import Any
 
-from covo_fsm._support.json import parse_bounded
+import msgspec
+
+from covo_fsm._support.json import parse_bounded, well_formed
 from covo_fsm.messages import ToolCall
 from covo_fsm.model import ToolSpec
+
+DECIMAL_PATTERN = r"^-?[0-9]+(\.[0-9]+)?$"  # a schema that has this one is that of a `Decimal`
+MOST_ZEROS = 400  # that an exponent is written out to
+
+# What chat templates put around a tool's name, and servers fail to take off.
+TEMPLATE_TOKENS = re.compile(
+    r"""
+    <\|(channel|constrain|start)\|>\w* | ^(assistant|function)(?=<)
+    | <[|\uff5c][^<>]{1,40}> | </?(tool_call|function)[=>] | \[(TOOL_CALLS|ARGS)\]
+    | \bto= | \b(functions?|tools?|default_api)[.:/] | :\d{1,9}\b | \(\)$ | >$
+    """,
+    re.VERBOSE,
+)
+JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"?')
+CONTROL_ESCAPES = {code: f"\\u{code:04x}" for code in range(32)}
+FRACTION_OR_EXPONENT = re.compile(r"[0-9][.eE][-+0-9]")
+
+
+class _Digits(str):
+    """A JSON number with a fraction or an exponent, as it was written."""
+
+
+_loads_with_digits = msgspec.json.Decoder(float_hook=_Digits).decode
 
 
 def read_call(id: str, name: str, text: str, offered: Sequence[ToolSpec]) -> ToolCall:
     """The call of `name` whose arguments are this JSON text. It is `malformed` if they are not."""
+    spec = _named(name, offered) or _named(TEMPLATE_TOKENS.sub(" ", name).strip(), offered)
+    name = spec.name if spec else name
     try:
-        arguments = parse_bounded(text) if text.strip() else {}
+        arguments = read_json(text) if text.strip() else {}
+        while type(arguments) is str and arguments.lstrip().startswith(("{", '"')):
+            arguments = read_json(arguments)  # it was encoded once too often
     except ValueError as error:
         return ToolCall(id, name, {}, f"not valid JSON ({error})")
-    if not isinstance(arguments, dict):
+    if not isinstance(arguments, dict | None):
         return ToolCall(id, name, {}, "expected a JSON object")
-    return ToolCall(id, name, arguments)
+    if FRACTION_OR_EXPONENT.search(text) or "\\u" in text:
+        arguments = keep_digits(arguments, spec.parameters if spec else {})
+    return ToolCall(id, name, arguments or {})
+
+
+def _named(name: str, offered: Sequence[ToolSpec]) -> ToolSpec | None:
+    for spec in offered:
+        if spec.name == name:
+            return spec
+    return None
+
+
+def read_json(text: str) -> Any:
+    """Parse JSON whose strings may hold bare newlines. Pass the data to `keep_digits` next.
+
+    Raises `ValueError` if it is invalid or nested too deep.
+    """
+    try:
+        data = parse_bounded(text)
+    except ValueError:
+        text = JSON_STRING.sub(lambda string: string[0].translate(CONTROL_ESCAPES), text)
+        data = parse_bounded(text)
+    return _loads_with_digits(well_formed(text)) if FRACTION_OR_EXPONENT.search(text) else data
+
+
+def keep_digits(data: Any, schema: dict[str, Any]) -> Any:
+    """Data from `read_json` as plain JSON data.
+
+    A float keeps neither 20 digits nor a last zero. So where the schema wants a `Decimal` or a
+    string, such a number becomes text, which stays the same however it is stored.
+    """
+
+    def visit(value: Any, schemas: list[Any]) -> Any:
+        if not isinstance(value, dict | list | _Digits):
+            return value
+        rules = list(_alternatives(schemas, schema))
+        if isinstance(value, dict):
+            return {k: visit(v, [_property(rule, k) for rule in rules]) for k, v in value.items()}
+        if isinstance(value, list):
+            return [visit(v, [_item(rule, i) for rule in rules]) for i, v in enumerate(value)]
+        return _number(value, rules)
+
+    return visit(data, [schema])
+
+
+def _number(digits: str, rules: list[dict[str, Any]]) -> float | str:
+    number = float(digits)
+    if any(rule.get("pattern") == DECIMAL_PATTERN for rule in rules):
+        if repr(number) == digits and not digits.endswith("0"):
+            return number
+        exponent = digits.lower().partition("e")[2] or "0"
+        return format(Decimal(digits), "f") if abs(float(exponent)) <= MOST_ZEROS else str(digits)
+    named = [rule["type"] for rule in rules if "type" in rule]
+    types = {str(name) for names in named for name in ([names] if type(names) is str else names)}
+    return str(digits) if "string" in types and types.isdisjoint({"number", "integer"}) else number
+
+
+def _alternatives(schemas: list[Any], root: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The schemas, and all that they refer to or are made of, each once."""
+    waiting, seen = list(schemas), set()
+    while waiting:
+        schema = waiting.pop()
+        if isinstance(schema, dict) and id(schema) not in seen:
+            seen.add(id(schema))
+            yield schema
+            for keyword in ("anyOf", "oneOf", "allOf"):
+                waiting += schema.get(keyword, ())
+            if "$ref" in schema:
+                target: Any = root
+                for step in schema["$ref"].split("/")[1:]:
+                    target = target.get(step) if isinstance(target, dict) else None
+                waiting.append(target)
+
+
+def _property(schema: dict[str, Any], key: str) -> Any:
+    if key in schema.get("properties", ()):
+        return schema["properties"][key]
+    patterned = list(schema.get("patternProperties", {}).values())
+    return {"anyOf": [schema.get("additionalProperties"), *patterned]}
+
+
+def _item(schema: dict[str, Any], index: int) -> Any:
+    first = schema.get("prefixItems", ())
+    return first[index] if index < len(first) else schema.get("items")

@@ -26,6 +26,18 @@ class Field(NamedTuple):
     description: str = ""
 
 
+def pydantic_name(cls: type, name: str) -> str:
+    """The name that a class's schema shows for a field. Only Pydantic's may differ."""
+    return alias_of(getattr(cls, "__pydantic_fields__", {}).get(name)) or name
+
+
+def alias_of(info: Any) -> str | None:
+    """The key from which Pydantic reads a field, if its `Field(...)` gives one."""
+    alias = getattr(info, "validation_alias", None)
+    choices = (getattr(choice, "path", [choice]) for choice in getattr(alias, "choices", [alias]))
+    return next((path[0] for path in choices if len(path) == 1), None)
+
+
 def visible_to(owner: Any, names: Mapping[str, Any]) -> dict[str, Any]:
     """A caller's local names, less those that would hide what a module-level `owner` means."""
     if "<locals>" in getattr(owner, "__qualname__", ""):

@@ -1,32 +1,221 @@
-"""What a tool returns, as the model gets it."""
+"""What a tool returns, as the model gets it: all of it, or with a note of what is missing."""
 
+from collections.abc import AsyncIterable, Awaitable, Collection, Iterable, Iterator
+from inspect import isawaitable
 from typing import Any
 
-from covo_fsm._support.json import dumps, outline
-from covo_fsm.errors import ToolError
+from covo_fsm._support.json import MAX_DEPTH, dumps
+from covo_fsm.errors import UsageError, describe
 from covo_fsm.messages import File, Image
+from covo_fsm.tools.forms import MAX_VALUES, NoForm, finite, form_of, labelled, with_columns
 
 MAX_RESULT_CHARACTERS = 32 * 2**20
+SCALARS = frozenset({str, int, float, bool, type(None)})
+CUT = "[the rest is left out: the result is over the size limit]"
+TOO_DEEP = f"[left out: nested more than {MAX_DEPTH} levels deep]"
+CYCLE = "[a reference to a value that holds this one]"
+
+
+class UnfaithfulResult(UsageError):
+    """A tool ran, but returned a value that has no faithful form as text or JSON."""
+
+
+def fetch(value: Any, *, on_loop: bool) -> Any:
+    """A tool's value, with each generator, cursor or query in it read into a list.
+
+    Call this on the thread that ran the tool; `on_loop` says whether that is the event loop's.
+    If something is left that only the loop can read, the result is an awaitable of the value.
+    """
+    if type(value) in SCALARS:
+        return value
+    if isawaitable(value):
+        return _fetch_awaited(value)
+    walk = _Fetching(on_loop)
+    value = walk.visit(value)
+    return walk.finish(value) if walk.streams else value
+
+
+async def _fetch_awaited(awaitable: Awaitable[Any]) -> Any:
+    value = fetch(await awaitable, on_loop=True)
+    return await value if isawaitable(value) else value
 
 
 def render(value: Any) -> tuple[str, tuple[Image | File, ...]]:
-    """A tool's value as the model gets it: text, and any images or files."""
-    text, attachments = _rendered(value)
-    if len(text) > MAX_RESULT_CHARACTERS:  # stored, it would fail every later request
-        raise ToolError(
-            f"The call ran, but its result is over the limit of {MAX_RESULT_CHARACTERS} characters."
-        )
-    return text, attachments
-
-
-def _rendered(value: Any) -> tuple[str, tuple[Image | File, ...]]:
+    """A tool's value as text, and any images or files. Raises `UnfaithfulResult`."""
     if isinstance(value, str):
-        return value, ()
+        return _within_limit(value), ()
+    walk = _Walk()
     parts = value if isinstance(value, list | tuple) else (value,)
-    if attachments := tuple(part for part in parts if isinstance(part, Image | File)):
-        texts = (_rendered(part)[0] for part in parts if not isinstance(part, Image | File))
-        return "\n".join(texts), attachments
-    try:
-        return dumps(value).decode(), ()
-    except (TypeError, ValueError, OverflowError, RecursionError):  # the call has had its effect
-        return outline(value), ()
+    if not any(isinstance(part, Image | File) for part in parts):
+        return _within_limit(walk.text(value)), tuple(walk.attachments)
+    texts = []
+    for part in parts:
+        if isinstance(part, Image | File):
+            walk.attachments.append(part)
+        else:
+            texts.append(part if isinstance(part, str) else walk.text(part))
+    return _within_limit("\n".join(texts)), tuple(walk.attachments)
+
+
+def as_data(value: Any) -> Any:
+    """A value as JSON data. Raises `UnfaithfulResult`."""
+    return _Walk().visit(value)
+
+
+def _within_limit(text: str) -> str:
+    return text if len(text) <= MAX_RESULT_CHARACTERS else f"{text[:MAX_RESULT_CHARACTERS]}\n{CUT}"
+
+
+class _Walk:
+    """Makes JSON data of one value, as far as the size limit."""
+
+    def __init__(self) -> None:
+        self.attachments: list[Image | File] = []
+        self._characters = self._values = 0
+        self._holders: list[int] = []  # the ids of the values that we are inside
+        self._path: list[Any] = []
+
+    @property
+    def is_full(self) -> bool:
+        return self._values >= MAX_VALUES or self._characters > MAX_RESULT_CHARACTERS
+
+    def text(self, value: Any) -> str:
+        data = self.visit(value)
+        try:
+            return dumps(data).decode()
+        except ValueError as error:  # an integer of more digits than Python will write
+            raise UnfaithfulResult(f"the result cannot be written as JSON: {error}") from None
+
+    def visit(self, value: Any) -> Any:
+        kind = type(value)
+        if kind not in SCALARS:
+            return self._visit_object(value)
+        self._values += 1
+        if kind is str:
+            self._characters += len(value)
+        elif kind is int:
+            self._characters += value.bit_length() // 4
+        elif kind is float:
+            return self._float(value)
+        return value
+
+    def _float(self, value: float) -> float | str:
+        return finite(value)
+
+    def _visit_object(self, value: Any) -> Any:
+        if isinstance(value, Image | File):
+            self.attachments.append(value)
+            return self.visit(f"[attachment {len(self.attachments)}: {value.name or value.kind}]")
+        if id(value) in self._holders:
+            return self.visit(CYCLE)
+        if len(self._holders) == MAX_DEPTH:
+            return self.visit(TOO_DEEP)
+        try:
+            form = value if type(value) in (dict, list) else form_of(value)
+            if type(form) is dict:
+                form = self._keyed(form)
+        except Exception as error:
+            return self._without_form(value, error)
+        self._holders.append(id(value))
+        data = self._visit_form(value, form)
+        self._holders.pop()
+        return data
+
+    def _keyed(self, form: dict[Any, Any]) -> dict[Any, Any]:
+        return form if all(type(key) is str for key in form) else labelled(form, form.values())
+
+    def _without_form(self, value: Any, error: Exception) -> Any:
+        path = "".join(f"[{key!r}]" for key in self._path)
+        if isinstance(error, NoForm):
+            raise UnfaithfulResult(f"result{path}: {error}") from None
+        problem = NoForm(value, f"Return JSON data instead; converting it gave {describe(error)}")
+        raise UnfaithfulResult(f"result{path}: {problem}") from error
+
+    def _visit_form(self, value: Any, form: Any) -> Any:
+        if type(form) is dict:
+            return self._object(form)
+        if form is value or isinstance(form, list | Iterator):
+            return self._array(form)
+        return self.visit(form)
+
+    def _object(self, fields: dict[Any, Any]) -> dict[Any, Any]:
+        self._values += 1
+        data: dict[Any, Any] = {}
+        for key, item in fields.items():
+            if self.is_full:
+                return data | {"...": CUT}
+            self._characters += len(key) if type(key) is str else 0
+            data[key] = self._visit_at(key, item)
+        return data
+
+    def _array(self, items: Iterable[Any]) -> list[Any]:
+        self._values += 1
+        data: list[Any] = []
+        for item in items:
+            if not self._add(data, with_columns(items, item)):
+                break
+        return data
+
+    def _add(self, data: list[Any], item: Any) -> bool:
+        """Add an item to a list, or else the note that there is no room for it."""
+        has_room = not self.is_full
+        data.append(self._visit_at(len(data), item) if has_room else CUT)
+        return has_room
+
+    def _visit_at(self, key: Any, item: Any) -> Any:
+        self._path.append(key)
+        data = self.visit(item)
+        self._path.pop()
+        return data
+
+
+class _Fetching(_Walk):
+    """The same walk, which leaves each value as it was unless something lazy is in it."""
+
+    def __init__(self, on_loop: bool) -> None:
+        super().__init__()
+        self.streams: list[tuple[Any, list[Any]]] = []  # each with the list that it is to fill
+        self._on_loop = on_loop
+        self._lazy_values = 0
+
+    def _float(self, value: float) -> float:
+        return value
+
+    def _keyed(self, form: dict[Any, Any]) -> dict[Any, Any]:
+        return form
+
+    def _without_form(self, value: Any, error: Exception) -> Any:
+        self._values += 1
+        return value  # middleware may yet make something of it
+
+    def _visit_object(self, value: Any) -> Any:
+        # A query that can be read both ways, as Django's can, must not block the loop.
+        if isinstance(value, AsyncIterable) and (self._on_loop or not isinstance(value, Iterable)):
+            self._lazy_values += 1
+            self._values += 1
+            self.streams.append((value, []))
+            return self.streams[-1][1]
+        if isinstance(value, Image | File):
+            self._characters += len(value.data or b"")
+        before = self._lazy_values
+        data = super()._visit_object(value)
+        return value if self._lazy_values == before else data
+
+    def _visit_form(self, value: Any, form: Any) -> Any:
+        if isinstance(value, Iterator) or (form is value and not isinstance(value, Collection)):
+            self._lazy_values += 1
+        return super()._visit_form(value, form)
+
+    async def finish(self, value: Any) -> Any:
+        """Read the async iterables, and those that they give, and return the value."""
+        self._on_loop = True
+        for source, data in self.streams:
+            items = aiter(source)
+            try:
+                async for item in items:
+                    if not self._add(data, with_columns(source, item)):
+                        break
+            finally:
+                if hasattr(items, "aclose"):
+                    await items.aclose()
+        return value

@@ -14,6 +14,15 @@ from covo_fsm.model import ToolSpec
 from covo_fsm.tools.records import UNRESOLVED, Field, visible_to
 
 NAMES_A_CONTEXT = re.compile(r"""['"]?(Optional\[)?(\w+\.)*(Tool|Run)Context\b""")
+# What a docstring says of the parameters goes into their schemas, and the rest describes the tool.
+PARAMETER_SECTION = re.compile(
+    r"""
+    ^(Args|Arguments|Parameters|Params): [ ]*\n ([ \t].*\n | \n)*      # Google
+    | ^(Other[ ])?Parameters [ ]*\n -+\n ((?!.+\n-+\n) .*\n)*          # NumPy
+    | ^[:@](param|parameter|arg|argument|type)[ ].*\n ([ \t].*\n)*     # reST and Epydoc
+    """,
+    re.MULTILINE | re.VERBOSE,
+)
 
 
 class Signature:
@@ -80,8 +89,9 @@ class Signature:
             import docstring_parser
 
             doc = docstring_parser.parse(self._doc)
-            description = (doc.description or "").strip()
             notes = {note.arg_name: note.description or "" for note in doc.params}
+            if notes:
+                description = PARAMETER_SECTION.sub("", self._doc + "\n").strip()
         fields = []
         for parameter in self.parameters:
             name, default = parameter.name, parameter.default
@@ -93,8 +103,6 @@ class Signature:
                 )
             if name in ("context", "ctx") and parameter.annotation is parameter.empty:
                 raise UsageError(f"annotate {name}: as ToolContext, or else the model fills it in")
-            if type(default).__name__ == "FieldInfo":
-                raise UsageError(f"write {name}: Annotated[..., Field(...)], with a plain default")
             try:
                 hint = self._resolve(parameter.annotation)
             except UNRESOLVED as error:

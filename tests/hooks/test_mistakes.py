@@ -61,35 +61,6 @@ async def test_the_approver_is_in_the_audit_trail_before_the_tool_starts():
     assert seen[-1]["decisions"] == [{"id": waiting.id, "decision": "approve", "by": "desk"}]
 
 
-async def test_a_result_shows_no_repr():
-    class Client:
-        def __repr__(self):
-            return "Client(password='hunter2')"
-
-    async def later():
-        return {"client": Client(), "rows": {"a": 1}.values()}
-
-    async def forgets_to_await():
-        return later()
-
-    result = await paying(tools=[tool(forgets_to_await, name="pay")]).run("go")
-    assert result.messages[2].text == '{"client":"<Client>","rows":[1]}'
-
-
-@pytest.mark.parametrize("shape", ["a cycle", "a key"])
-async def test_a_result_that_is_no_json_shows_no_repr_either(shape):
-    class Client:
-        def __repr__(self):
-            return "Client(password='hunter2')"
-
-    value = {("a", Client()): 1} if shape == "a key" else {"client": Client()}
-    if shape == "a cycle":
-        value["self"] = value
-    text = (await paying(tools=[tool(lambda: value, name="pay")]).run("go")).messages[2].text
-    assert "<Client>" in text
-    assert "hunter2" not in text
-
-
 @pytest.mark.parametrize(
     ("make", "says"),
     [
@@ -108,13 +79,6 @@ async def test_a_result_that_is_no_json_shows_no_repr_either(shape):
 def test_a_slip_is_named_at_once(make, says):
     with pytest.raises(UsageError, match=says):
         make()
-
-
-async def test_an_endless_result_is_not_stored(monkeypatch):
-    monkeypatch.setattr("covo_fsm.tools.results.MAX_RESULT_CHARACTERS", 5)
-    result = (await paying(tools=[pay]).run("go")).messages[2]
-    assert result.is_error
-    assert "ran, but its result is over the limit of 5" in result.text
 
 
 async def test_progress_that_is_nested_too_deep_fails_its_tool_and_not_a_listener():

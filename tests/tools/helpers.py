@@ -1,6 +1,7 @@
 """Small ways to make a tool and to have a model call it."""
 
 from covo_fsm import Agent, tool
+from covo_fsm.model import Delta
 from covo_fsm.testing import ScriptedProvider
 
 
@@ -17,6 +18,11 @@ def taking(hint):
 def received(hint, data):
     """What a function gets for a parameter of this type."""
     return taking(hint).parse({"x": data})[1]["x"]
+
+
+def written(name, text):
+    """A call whose arguments are exactly this text."""
+    return Delta("tool_call", text, 0, "c1", name)
 
 
 def calling(*calls, **options):

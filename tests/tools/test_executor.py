@@ -147,7 +147,7 @@ def circular():
         (lambda: {(1, 2): 3}, '{"(1, 2)":3}'),
         (lambda: 10**30, str(10**30)),
         (Opaque, '"opaque"'),
-        (circular, "[[...]]"),
+        (circular, '["[a reference to a value that holds this one]"]'),
         (lambda: ["A cat:", Image(b"x", "image/png")], "A cat:"),
     ],
 )

@@ -106,14 +106,14 @@ DAY, DATE = "2024-02-29", dt.date(2024, 2, 29)
 
 # A hint, data that fits with the value it becomes, and data that does not fit.
 CASES = [
-    (str, "5", "5", 5),
+    (str, "5", "5", True),
     (int, 5.0, 5, 5.5),
     (float, 5, 5.0, True),
     (bool, False, False, 0),
-    (None, None, None, "null"),
-    (bytes, "aGk=", b"hi", 1),
+    (None, None, None, "None"),
+    (bytes, "aGk=", b"hi", 1234),
     (Decimal, 0.1, Decimal("0.1"), "NaN"),
-    (Path, "a/b", Path("a/b"), 1),
+    (Path, "a/b", Path("a/b"), []),
     (os.PathLike[str], "a", Path("a"), None),
     (UUID, str(UUID(int=1)), UUID(int=1), "x"),
     (dt.date, DAY, DATE, "2023-02-29"),
@@ -287,12 +287,12 @@ JSON = st.recursive(
 )
 
 
-def only_unquoted(before, after):
+def only_requoted(before, after):
     if isinstance(before, dict):
-        return all(only_unquoted(item, after[key]) for key, item in before.items())
+        return all(only_requoted(item, after[key]) for key, item in before.items())
     if isinstance(before, list):
-        return all(only_unquoted(*pair) for pair in zip(before, after, strict=True))
-    return before == after or msgspec.json.decode(before) == after
+        return all(only_requoted(*pair) for pair in zip(before, after, strict=True))
+    return before == after or str(before) == after or msgspec.json.decode(before) == after
 
 
 @given(KINDS, st.data())
@@ -311,5 +311,5 @@ def test_what_the_schema_shows_is_what_is_enforced(kind, draws):
         else:
             assert shown.is_valid(data) and kind.holds(values["x"])
             assert (
-                data == arguments if shown.is_valid(arguments) else only_unquoted(arguments, data)
+                data == arguments if shown.is_valid(arguments) else only_requoted(arguments, data)
             )

@@ -12,18 +12,18 @@ from covo_fsm import Agent, RunContext, ToolContext, UsageError, tool
 if TYPE_CHECKING:
     from sqlite3 import Connection
 
-GOOGLE = "Find it.\n\nSlowly.\n\nArgs:\n    city: Where to look.\n\nReturns:\n    A lot.\n"
-NUMPY = "Find it.\n\nSlowly.\n\nParameters\n----------\ncity : str\n    Where to look.\n"
-REST = "Find it.\n\nSlowly.\n\n:param city: Where to look.\n:returns: A lot.\n"
+GOOGLE = "Args:\n    city: Where to look.\n\n", "Returns:\n    A lot.\n\nNote:\n    It is slow."
+NUMPY = "Parameters\n----------\ncity : str\n    Where to look.\n\n", "Notes\n-----\nIt is slow."
+REST = ":param city: Where to look.\n:type city: str\n", ":returns: A lot.\n\n.. note:: It is slow."
 
 
-@pytest.mark.parametrize("doc", [GOOGLE, NUMPY, REST], ids=["Google", "NumPy", "reST"])
-def test_a_docstring_describes_the_tool_and_its_parameters(doc):
+@pytest.mark.parametrize(("params", "rest"), [GOOGLE, NUMPY, REST], ids=["Google", "NumPy", "reST"])
+def test_a_docstring_describes_the_tool_and_its_parameters(params, rest):
     def find(city: str): ...
 
-    find.__doc__ = doc
+    find.__doc__ = f"Find it.\n\nSlowly.\n\n{params}{rest}"
     made = tool(find)
-    assert made.description == "Find it.\n\nSlowly."
+    assert made.description == f"Find it.\n\nSlowly.\n\n{rest}"
     assert made.parameters["properties"]["city"]["description"] == "Where to look."
 
 

@@ -7,15 +7,9 @@ from typing import Any, Literal
 import pytest
 
 from covo_fsm import InvalidArguments, Tool, UsageError, tool
-from covo_fsm.model import Delta
 from covo_fsm.testing import call
 from tests.support import outline, record
-from tests.tools.helpers import calling, received, taking, told
-
-
-def written(name, text):
-    """A call whose arguments are exactly this text."""
-    return Delta("tool_call", text, 0, "c1", name)
+from tests.tools.helpers import calling, received, taking, told, written
 
 
 @pytest.fixture
@@ -45,7 +39,7 @@ async def test_quoted_numbers_and_booleans_are_read(save, ran):
         ('{"path": "a", "size": "3.7"}', "size: '3.7' is not of type 'integer'"),
         ('{"path": null}', "path: None is not of type 'string'"),
         ('{"path": "a", "tags": "abc"}', "tags: 'abc' is not of type 'array'"),
-        ('{"path": "a", "tags": ["a", 1]}', "tags[1]: 1 is not of type 'string'"),
+        ('{"path": "a", "tags": ["a", true]}', "tags[1]: True is not of type 'string'"),
         ('{"path": "a", "mode": 1}', "'mode' was unexpected"),
         ("{}", "'path' is a required property"),
         ("", "'path' is a required property"),
@@ -54,7 +48,7 @@ async def test_quoted_numbers_and_booleans_are_read(save, ran):
         ('["a"]', "object"),
         pytest.param('{"path":' + "[" * 100_000, "100 levels", id="deep"),
         pytest.param('{"path": ["' + "a" * 1_000_000 + '"]}', "not of type 'string'", id="long"),
-        pytest.param('{"path": "a", "tags": [' + "1," * 2000 + "1]}", "tags[4]", id="many"),
+        pytest.param('{"path": "a", "tags": [' + "[]," * 2000 + "[]]}", "tags[4]", id="many"),
     ],
 )
 async def test_invalid_arguments_never_run_and_the_model_is_told_why(save, ran, text, cause):
