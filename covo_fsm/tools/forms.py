@@ -12,7 +12,7 @@ import numbers
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import count
 from operator import attrgetter, eq, methodcaller
 from typing import Any
@@ -74,7 +74,7 @@ def _way_for(cls: type) -> Callable[[Any], Any]:
     if issubclass(cls, Sequence) and hasattr(cls, "_fields"):  # a named tuple or a database row
         return lambda row: labelled(row._fields, row)
     if any(hasattr(cls, mark) for mark in MARKS_OF_AN_ARRAY):
-        return next((partial(_exported, name) for name in EXPORTS if hasattr(cls, name)), _refuse)
+        return next((methodcaller(name) for name in EXPORTS if hasattr(cls, name)), _refuse)
     if issubclass(cls, dict):
         return dict
     if issubclass(cls, Mapping):
@@ -131,12 +131,6 @@ def finite(number: float) -> float | str:
 def _mapping(mapping: Mapping[Any, Any]) -> dict[str, Any]:
     pairs = list(mapping.items())  # which may repeat a key, as headers do
     return labelled((key for key, _ in pairs), (item for _, item in pairs))
-
-
-def _exported(method: str, array: Any) -> Any:
-    exported = getattr(array, method)()
-    # One number with a unit exports itself.
-    return str(array) if type(exported) is type(array) and has_own_str(type(array)) else exported
 
 
 def _record(record: Any) -> dict[str, Any]:
@@ -265,6 +259,7 @@ BY_LIBRARY: dict[tuple[str, str], Callable[[Any], Any]] = {
     ("pandas", "NaTType"): lambda _: None,
     ("pyarrow", "_Tabular"): _arrow_table,
     ("pyarrow", "Scalar"): methodcaller("as_py"),
+    ("pint", "PlainQuantity"): lambda amount: {"value": amount.m, "unit": str(amount.u)},
     ("django", "Model"): _django_instance,
     ("sqlalchemy", "Query"): _items,  # its `str` is its SQL
     ("sqlalchemy", "RowMapping"): lambda row: labelled(row.keys(), row._data),
