@@ -18,7 +18,7 @@ from covo_fsm.stores import SQLiteStore
 from covo_fsm.testing import ScriptedProvider, call
 from tests.tools.helpers import calling, told, written
 
-REFUSED = object()
+REFUSED = "refused"
 
 
 def echo_of(hint, *default, **options):
