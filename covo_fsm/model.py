@@ -16,8 +16,20 @@ FinishReason = Literal["stop", "length", "filter", "refusal", "pause", "malforme
 class ModelSettings:
     """Options of a model request. `None` leaves one to the provider.
 
-    `tool_choice` is "auto", "none", "required" or a tool's name. `extra` is merged into the
-    request body as it is.
+    A setting that a model does not take is put in its terms, or left out with one warning.
+
+    Args:
+        temperature: How freely the model picks its words.
+        top_p: The share of the likeliest words that it picks from.
+        max_tokens: The most tokens in one reply, its thinking included.
+        stop: Texts at which a reply ends.
+        seed: Asks for the same reply to the same request.
+        reasoning_effort: "none", "minimal", "low", "medium", "high", "xhigh" or "max".
+        thinking_budget: The same, in tokens. 0 turns thinking off.
+        cache: Whether to use Anthropic's prompt cache.
+        tool_choice: "auto", "none", "required" or a tool's name.
+        parallel_tool_calls: Whether one reply may have several calls.
+        extra: Merged into the request body as it is. `None` in it removes a field.
     """
 
     temperature: float | None = None
@@ -38,6 +50,8 @@ class ModelSettings:
         for name in ("temperature", "top_p", "max_tokens", "seed", "thinking_budget"):
             if not isinstance(value := getattr(self, name), int | float | None):
                 raise UsageError(f"{name} is a number, not {value!r:.40}")
+        if not isinstance(effort := self.reasoning_effort, str | None):
+            raise UsageError(f'reasoning_effort is a word such as "low", not {effort!r:.40}')
 
     def overlay(self, other: "ModelSettings") -> "ModelSettings":
         """These settings, with those that `other` sets on top."""

@@ -1,7 +1,10 @@
 """Anthropic's Messages protocol: the requests."""
 
 import re
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any
+from urllib.parse import quote
 
 from covo_fsm._support.json import dumps
 from covo_fsm.errors import UnsupportedContent
@@ -13,7 +16,7 @@ from covo_fsm.messages import (
     ToolCall,
     UserMessage,
 )
-from covo_fsm.model import ModelRequest, ToolSpec
+from covo_fsm.model import ModelRequest, ModelSettings, ToolSpec
 from covo_fsm.providers import schemas
 from covo_fsm.providers.anthropic_reader import (
     AnthropicReader,
@@ -25,48 +28,66 @@ from covo_fsm.providers.protocol import (
     by_role,
     fitting_id,
     fitting_name,
+    merged,
     present,
-    request_body,
     spliced,
 )
 
 VERSION = "2023-06-01"
+VERTEX_VERSION = "vertex-2023-10-16"
 MAX_TOKENS = 8192  # the API has no default
 CALL_ID = re.compile(r"[A-Za-z0-9_-]+")
+THINKING = ("thinking", "redacted_thinking")
+# A bound block is refused once anything before it has changed, unless we ask to have it dropped.
+DROP_STALE = {"prefix_mismatch_behavior": "drop_block"}
+BINDING_BETA = "thinking-binding-controls-2026-08-01"
+
+# A role and its blocks; or a reply's blocks, not yet encoded, if they depend on another reply.
+Encoded = tuple[bytes, bytes] | list[Block]
 
 
 class AnthropicWire(Wire):
     name = "anthropic"
     reader = AnthropicReader
+    maker = "anthropic"
+    key_header = "x-api-key"
+    lacks = ("seed",)
 
     def path(self) -> tuple[str, str]:
-        return "/messages" if self.origin.endswith("/v1") else "/v1/messages", ""
+        if self.vendor.cloud == "vertex":
+            method = "streamRawPredict" if self.streaming else "rawPredict"
+            return f"/publishers/anthropic/models/{quote(self.model, safe='@')}:{method}", ""
+        return "/messages" if self.address.endswith("/v1") else "/v1/messages", ""
 
-    def headers(self, key: str) -> dict[str, str]:
-        return present({"anthropic-version": VERSION, "x-api-key": key or None})
+    def headers(self, key: str, users: dict[str, str]) -> dict[str, str]:
+        headers = {"anthropic-version": VERSION} | super().headers(key, users)
+        betas = headers.get("anthropic-beta", "")
+        if self.family.binds_thinking and BINDING_BETA not in betas:
+            headers["anthropic-beta"] = f"{betas},{BINDING_BETA}".lstrip(",")
+        return headers
 
-    def body(self, request: ModelRequest) -> bytes:
-        settings = request.settings
+    def fields(self, request: ModelRequest) -> dict[str, Any]:
+        settings, family = request.settings, self.family
         tools = self.each_once(request.tools, _tool)
-        schema = request.output and schemas.fitted(request.output, schemas.ANTHROPIC)
+        schema = None
+        if request.output and family.json_schema and self.vendor.json_schema:
+            schema = schemas.fitted(request.output, schemas.ANTHROPIC)
         output = {
-            "effort": settings.reasoning_effort,
+            "effort": None if settings.reasoning_effort == "none" else settings.reasoning_effort,
             "format": {"type": "json_schema", "schema": schema} if schema else None,
         }
-        thinking: dict[str, Any] | None = (
-            {"type": "adaptive"} if settings.reasoning_effort else None
-        )
-        if (budget := settings.thinking_budget) is not None:
-            thinking = (
-                {"type": "enabled", "budget_tokens": budget} if budget else {"type": "disabled"}
-            )
+        thinking = self._thinking(settings)
+        max_tokens = family.max_tokens or MAX_TOKENS + (settings.thinking_budget or 0)
+        system = schemas.instructions(request, schema)
         # Writing to the cache costs extra, so a lone question is not cached unless asked.
         cache = bool(tools or request.messages[1:]) if settings.cache is None else settings.cache
-        fields = {
-            "model": self.model,
-            "max_tokens": settings.max_tokens or MAX_TOKENS + (budget or 0),
-            "system": schemas.instructions(request, schema) or None,
-            "messages": by_role(self.encoded(request.messages), b"content"),
+        on_vertex = self.vendor.cloud == "vertex"
+        return {
+            "model": None if on_vertex else self.model,
+            "anthropic_version": VERTEX_VERSION if on_vertex else None,
+            "max_tokens": settings.max_tokens or max_tokens,
+            "system": system if system.strip() else None,
+            "messages": by_role(self._messages(request, thinking), b"content"),
             "stream": self.streaming,
             "tools": array(tools) if tools else None,
             "tool_choice": _tool_choice(request) if tools else None,
@@ -77,15 +98,39 @@ class AnthropicWire(Wire):
             "output_config": present(output) or None,
             "cache_control": {"type": "ephemeral"} if cache else None,
         }
-        return request_body(fields, request)
 
-    def encode(self, message: Message) -> tuple[bytes, bytes]:
-        """A message's role, and its blocks."""
+    def _thinking(self, settings: ModelSettings) -> Block | None:
+        effort, budget = settings.reasoning_effort, settings.thinking_budget
+        if budget:
+            return {"type": "enabled", "budget_tokens": budget}
+        if budget == 0 or effort == "none":
+            return {"type": self.family.thinking_off}
+        options = {
+            "display": "summarized" if effort else None,
+            "block_binding": DROP_STALE if self.family.binds_thinking else None,
+        }
+        return {"type": "adaptive", **present(options)} if any(options.values()) else None
+
+    def _messages(self, request: ModelRequest, thinking: Block | None) -> list[Any]:
+        encoded = self.encoded(request.messages)
+        if self.family.binds_thinking:
+            thinking = merged(thinking, request.settings.extra.get("thinking", {}))
+            if "block_binding" not in (thinking or ()):  # as when thinking is off: so we drop them
+                encoded = self.each_once(request.messages, self._unthinking, " unthinking")
+        return _paired(request, encoded) if list in map(type, encoded) else encoded
+
+    def _unthinking(self, message: Message) -> Encoded:
         if isinstance(message, AssistantMessage):
-            blocks = [
-                _block(value, rest) for value, rest in laid_out(message, self.native(message))
-            ]
-            return b"assistant", spliced(filter(None, blocks))
+            return _reply([b for b in self._blocks(message) if b["type"] not in THINKING])
+        return self.encode(message)
+
+    def _blocks(self, message: AssistantMessage) -> list[Block]:
+        pieces = laid_out(message, self.native(message))
+        return [block for piece in pieces if (block := _block(*piece))]
+
+    def encode(self, message: Message) -> Encoded:
+        if isinstance(message, AssistantMessage):
+            return _reply(self._blocks(message))
         if isinstance(message, UserMessage):
             if not (content := spliced(filter(None, map(_part, message.parts)))):
                 raise UnsupportedContent("Anthropic takes no prompt that is only blank text")
@@ -98,6 +143,45 @@ class AnthropicWire(Wire):
             "is_error": message.is_error,
         }
         return b"user", spliced([result])
+
+
+def _reply(blocks: list[Block]) -> Encoded:
+    return blocks if _unpaired(blocks) else _spoken(blocks)
+
+
+def _spoken(blocks: list[Block]) -> tuple[bytes, bytes]:
+    while blocks and blocks[-1]["type"] in THINKING:  # a message may not end in it
+        blocks.pop()
+    return b"assistant", spliced(blocks)
+
+
+def _server_call(block: Block) -> str:
+    """The id of the call, if a block is a call to one of Anthropic's own tools, or its result."""
+    is_call = str(block["type"]).endswith("_tool_use")
+    return str(block.get("id" if is_call else "tool_use_id", ""))
+
+
+def _unpaired(blocks: Iterable[Block]) -> set[str]:
+    counts = Counter(filter(None, map(_server_call, blocks)))
+    return {id for id, count in counts.items() if count == 1}
+
+
+def _paired(request: ModelRequest, encoded: list[Any]) -> list[Any]:
+    """Leave out each server's call that has no result, and each result that has no call.
+
+    A result may come in the reply after its call's, so the last reply's calls may still wait.
+    """
+    lone = _unpaired(block for each in encoded if isinstance(each, list) for block in each)
+    last = max(n for n, message in enumerate(request.messages) if message.role != "tool")
+    has_server_tools = request.settings.extra.keys() & {"tools", "mcp_servers"}
+    if isinstance(encoded[last], list) and (has_server_tools or last == len(encoded) - 1):
+        lone -= {str(block.get("id")) for block in encoded[last]}
+    return [
+        _spoken([block for block in each if _server_call(block) not in lone])
+        if isinstance(each, list)
+        else each
+        for each in encoded
+    ]
 
 
 def _block(value: str | ToolCall | None, rest: Block) -> Block | None:
@@ -133,9 +217,8 @@ def _part(part: Part) -> Block | None:
 
 
 def _tool(tool: ToolSpec) -> bytes:
-    return dumps(
-        {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
-    )
+    schema = schemas.parameters(tool, schemas.ANTHROPIC)
+    return dumps({"name": tool.name, "description": tool.description, "input_schema": schema})
 
 
 def _tool_choice(request: ModelRequest) -> Block | None:

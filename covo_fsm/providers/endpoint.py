@@ -8,7 +8,7 @@ from urllib.parse import SplitResult, urlsplit
 
 from covo_fsm._support.fresh import Source, fresh
 from covo_fsm.errors import AuthenticationError, UsageError
-from covo_fsm.providers.vendors import GENERIC, VENDORS
+from covo_fsm.providers.vendors import GENERIC, VENDORS, vendor_of
 
 
 def _split(url: str, source: str, default_path: str) -> SplitResult:
@@ -30,29 +30,22 @@ def _split(url: str, source: str, default_path: str) -> SplitResult:
 class Endpoint:
     """An address, and its key."""
 
-    def __init__(self, vendor_name: str, base_url: str | None, api_key: Source[str] | None) -> None:
-        if vendor_name not in VENDORS:
-            raise UsageError(f"unknown vendor {vendor_name!r}. The vendors: {', '.join(VENDORS)}")
-        self.vendor = vendor = VENDORS[vendor_name]
+    def __init__(
+        self, vendor_name: str, model: str, base_url: str | None, api_key: Source[str] | None
+    ) -> None:
+        self.vendor = vendor = vendor_of(vendor_name, model)
         parts = (
             self._home() if base_url is None else _split(base_url, "base_url", vendor.default_path)
         )
         if parts is None:
-            raise UsageError(f"{vendor_name} needs an address: set {vendor.url_variable}")
+            raise UsageError(f"{vendor_name} needs an address: set {vendor.address_variable}")
         self._parts = parts
         self.address = parts._replace(query="").geturl()  # a query may hold a secret
-        known = [
-            name
-            for name, each in VENDORS.items()
-            if each.needs_key and urlsplit(each.base_url or "").hostname == parts.hostname
-        ]
-        self._needs_key = bool(known) or vendor.base_url is None
-        if (parts.hostname or "").endswith(".openai.azure.com"):
-            known.append("azure")
-        self.vendor_name = next(iter(known), vendor_name)
-        # How the server behaves goes by its address, since `openai` stands for any server at all.
-        by_address = VENDORS[known[0]] if known else GENERIC
-        self.likely_vendor = vendor if vendor_name != "openai" else by_address
+        host = parts.hostname or ""
+        owner = next((name for name, each in VENDORS.items() if re.fullmatch(each.hosts, host)), "")
+        self.owner = vendor_of(owner, model) if owner else GENERIC  # whose host it is
+        self.vendor_name = owner or vendor_name
+        self._needs_key = bool(owner or vendor.address_variable)
         self._key = self._from_environment() if api_key is None else api_key
         if not callable(self._key):
             self._key = _clean(self._key, "api_key")
@@ -62,7 +55,9 @@ class Endpoint:
         """The address that the environment's key belongs to. Read with the key: both may change."""
         vendor = self.vendor
         url = os.environ.get(vendor.url_variable or "", "").strip() or vendor.base_url
-        return _split(url, str(vendor.url_variable), vendor.default_path) if url else None
+        url = url() if callable(url) else url
+        source = vendor.url_variable or vendor.address_variable
+        return _split(url, source, vendor.default_path) if url else None
 
     @property
     def _is_home(self) -> bool:

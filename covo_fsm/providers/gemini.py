@@ -1,8 +1,8 @@
 """Google's Gemini protocol, `generateContent`."""
 
-import re
 from base64 import b64encode
-from urllib.parse import quote
+from typing import Any
+from urllib.parse import quote, urlsplit
 
 from attrs import evolve
 
@@ -24,30 +24,29 @@ from covo_fsm.providers.protocol import (
     by_role,
     fitting_name,
     present,
-    request_body,
     spliced,
 )
 
 # Gemini 3 refuses a call with no signature. It takes this one for a call that it did not make.
 FOREIGN_SIGNATURE = b64encode(b"context_engineering_is_the_way_to_go").decode()
-NO_SCHEMA_BESIDE_TOOLS = re.compile(r"(models/)?gemini-[12]\b")
 
 
 class GeminiWire(Wire):
     name = "gemini"
     reader = GeminiReader
+    maker = "google"
+    key_header = "x-goog-api-key"
+    lacks = ("parallel_tool_calls",)
 
     def path(self) -> tuple[str, str]:
-        model = quote(self.model if "/" in self.model else f"models/{self.model}", safe="/@")
+        folder = "publishers/google/models" if self.vendor.cloud == "vertex" else "models"
+        model = quote(self.model if "/" in self.model else f"{folder}/{self.model}", safe="/@")
         if self.streaming:
             return f"/{model}:streamGenerateContent", "alt=sse"
         return f"/{model}:generateContent", ""
 
-    def headers(self, key: str) -> dict[str, str]:
-        return {"x-goog-api-key": key} if key else {}
-
-    def body(self, request: ModelRequest) -> bytes:
-        settings, one_or_other = request.settings, NO_SCHEMA_BESIDE_TOOLS.match(self.model)
+    def fields(self, request: ModelRequest) -> dict[str, Any]:
+        settings, one_or_other = request.settings, not self.family.json_schema_with_tools
         if one_or_other and request.reformatting:
             request = evolve(request, tools=())
         tools = self.each_once(request.tools, _tool)
@@ -73,55 +72,56 @@ class GeminiWire(Wire):
         }
         system = schemas.instructions(request, schema)
         encoded = self.encoded(request.messages)
-        fields = {
+        return {
             "contents": by_role(encoded, b"parts"),
             "systemInstruction": {"parts": [{"text": system}]} if system else None,
             "tools": array([dumps({"functionDeclarations": array(tools)})]) if tools else None,
             "toolConfig": _tool_config(request.tool_choice),
             "generationConfig": present(generation) or None,
         }
-        return request_body(fields, request)
 
     def encode(self, message: Message) -> tuple[bytes, ...]:
         """A message's role, and its parts."""
         if isinstance(message, AssistantMessage):
-            layout = self.native(message)
-            parts = [part for each in laid_out(message, layout) if (part := _model_part(*each))]
+            pieces = laid_out(message, self.native(message))
+            parts = [part for each in pieces if (part := self._model_part(*each))]
             calls = [part for part in parts if "functionCall" in part]
-            if (
-                calls
-                and not any(SIGNATURE in part for part in parts)
-                and "gemini-2" not in self.model
-            ):
-                calls[0][SIGNATURE] = FOREIGN_SIGNATURE
+            if calls and self.family.signs_calls:
+                calls[0].setdefault(SIGNATURE, FOREIGN_SIGNATURE)
             return b"model", spliced(parts)
         if isinstance(message, UserMessage):
             return b"user", spliced(_part(part) for part in message.parts if part)
         response = {"error" if message.is_error else "output": message.text}
-        result = {"id": message.call_id, "name": fitting_name(message.name), "response": response}
+        result = self._call(message.call_id, message.name) | {"response": response}
         # Gemini takes a turn with results for the model's own, so all else goes in the next.
         attached = (dumps(_part(part)) for part in message.attachments)
         return b"tool", dumps({"functionResponse": result}), *attached
 
+    def _call(self, id: str, name: str) -> Block:
+        takes_ids = self.family.signs_calls or self.vendor.cloud != "vertex"
+        return present({"id": id if takes_ids else None, "name": fitting_name(name)})
 
-def _model_part(value: str | ToolCall | None, rest: Block) -> Block:
-    if isinstance(value, ToolCall):
-        call = {"id": value.id, "name": fitting_name(value.name), "args": value.arguments}
-        return {"functionCall": call, **rest}
-    return {"text": value, **rest} if value or (value == "" and rest) else rest
+    def _model_part(self, value: str | ToolCall | None, rest: Block) -> Block:
+        if isinstance(value, ToolCall):
+            call = self._call(value.id, value.name) | {"args": value.arguments}
+            return {"functionCall": call, **rest}
+        return {"text": value, **rest} if value or (value == "" and rest) else rest
 
 
 def _part(part: Part) -> Block:
     if isinstance(part, str):
         return {"text": part}
     if part.url:
-        return {"fileData": present({"fileUri": part.url, "mimeType": part.media_type})}
+        from mimetypes import guess_type
+
+        media_type = part.media_type or guess_type(urlsplit(part.url).path)[0]  # Vertex needs it
+        return {"fileData": present({"fileUri": part.url, "mimeType": media_type})}
     return {"inlineData": {"mimeType": part.media_type, "data": part.base64}}
 
 
 def _tool(tool: ToolSpec) -> bytes:
     described = {"name": tool.name, "description": tool.description}
-    return dumps({**described, "parametersJsonSchema": tool.parameters})
+    return dumps({**described, "parametersJsonSchema": schemas.parameters(tool, schemas.GEMINI)})
 
 
 def _tool_config(choice: str | None) -> Block | None:

@@ -17,6 +17,7 @@ from covo_fsm.messages import Message
 from covo_fsm.model import ModelRequest, ReplyItem
 from covo_fsm.providers.endpoint import Endpoint, checked_headers
 from covo_fsm.providers.failures import Failed, error_in, excerpt, provider_error
+from covo_fsm.providers.families import family_of
 from covo_fsm.providers.protocol import Wire
 from covo_fsm.providers.reader import NONSENSE, Reader
 from covo_fsm.providers.sse import EventStream
@@ -64,9 +65,15 @@ class HttpProvider:
         if not isinstance(timeout, int | float) or not 0 < timeout < float("inf"):
             raise UsageError(f"timeout is a number of seconds above 0, not {timeout!r}")
         self.name = model
-        self._endpoint = endpoint = Endpoint(vendor or self.default_vendor, base_url, api_key)
-        rules = endpoint.vendor if vendor else endpoint.likely_vendor
-        self._wire = self.wire_class(model, endpoint.address, rules, stream)
+        self._endpoint = endpoint = Endpoint(
+            vendor or self.default_vendor, model, base_url, api_key
+        )
+        # With no vendor named, Chat Completions stands for any server, so its address tells.
+        any_server = vendor is None and self.default_vendor == "openai"
+        rules = endpoint.owner if any_server else endpoint.vendor
+        maker = self.wire_class.maker
+        family = family_of(model, maker, is_makers_host=endpoint.owner.maker == maker)
+        self._wire = self.wire_class(model, endpoint.address, rules, family, stream)
         self._client = http_client
         self._extra_headers = checked_headers(headers or {})
         self._timeout = timeout
@@ -168,7 +175,7 @@ class HttpProvider:
 
             route = route_to(url)
         headers = {"content-type": "application/json", "user-agent": "covo-fsm"}
-        headers |= {"accept-encoding": "identity"} | self._wire.headers(key) | self._extra_headers
+        headers |= {"accept-encoding": "identity"} | self._wire.headers(key, self._extra_headers)
         prepared = httpx.URL(url), httpx.Headers(headers), route
         self._prepared = {key: prepared}
         return prepared

@@ -11,6 +11,7 @@ from covo_fsm.messages import AssistantMessage, ToolCall
 
 Block = dict[str, Any]
 Layout = list[dict[str, Any]]
+Piece = tuple[str | ToolCall | None, Block]  # a block's text or call, if any, and its other fields
 
 
 def text_mark(length: int, rest: Block) -> dict[str, Any]:
@@ -33,10 +34,8 @@ def without(block: Block, *keys: str) -> Block:
     return {key: value for key, value in block.items() if key not in keys and value is not None}
 
 
-def laid_out(
-    message: AssistantMessage, layout: Layout | None
-) -> Iterator[tuple[str | ToolCall | None, Block]]:
-    """A message's blocks in order: each one's text or call, if it has one, and its other fields."""
+def laid_out(message: AssistantMessage, layout: Layout | None) -> Iterator[Piece]:
+    """A message's blocks, in order."""
     layout = layout or []
     text, calls = message.text, iter(message.tool_calls)
     edited = sum(entry.get("text", 0) for entry in layout) != len(text)

@@ -19,6 +19,7 @@ from covo_fsm.messages import (
 )
 from covo_fsm.model import ModelRequest, ToolSpec
 from covo_fsm.providers import schemas
+from covo_fsm.providers.drafts import current
 from covo_fsm.providers.openai_chat_reader import ChatReader
 from covo_fsm.providers.protocol import (
     Wire,
@@ -26,21 +27,26 @@ from covo_fsm.providers.protocol import (
     fitting_id,
     fitting_name,
     present,
-    request_body,
+    prompt,
+    prompts_joined,
     spliced,
 )
+from covo_fsm.providers.vendors import NEW_LIMIT
 
 AUDIO_FORMATS = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3"}
+NO_REPLY = "(no reply)"  # several servers refuse an empty one
 
 
 class ChatWire(Wire):
     name = "openai-chat"
     reader = ChatReader
+    maker = "openai"
+    lacks = ("thinking_budget",)
 
     def path(self) -> tuple[str, str]:
         return "/chat/completions", ""
 
-    def body(self, request: ModelRequest) -> bytes:
+    def fields(self, request: ModelRequest) -> dict[str, Any]:
         if request.reformatting and not (
             self.vendor.json_schema and self.vendor.json_schema_with_tools
         ):
@@ -50,7 +56,7 @@ class ChatWire(Wire):
         messages = self._messages(request, system)
         tools = self.each_once(request.tools, _tool)
         named = choice not in (None, "auto", "none", "required")
-        fields = {
+        return {
             "model": self.model,
             "messages": array(messages),
             "stream": self.streaming,
@@ -62,13 +68,12 @@ class ChatWire(Wire):
             "parallel_tool_calls": settings.parallel_tool_calls if tools else None,
             "temperature": settings.temperature,
             "top_p": settings.top_p,
-            vendor.token_limit: settings.max_tokens,
+            NEW_LIMIT if self.family.reasons else vendor.token_limit: settings.max_tokens,
             "stop": settings.stop,
             vendor.seed: settings.seed,
             "response_format": response_format,
             "reasoning_effort": settings.reasoning_effort,
         }
-        return request_body(fields, request)
 
     def _output_mode(self, request: ModelRequest) -> tuple[str, dict[str, Any] | None]:
         """The system prompt and the `response_format`: one of them asks for the typed output."""
@@ -79,7 +84,11 @@ class ChatWire(Wire):
             any_json = None if request.tools else {"type": "json_object"}
             return schemas.instructions(request, False), any_json
         strict = schemas.fitted(output, schemas.OPENAI)
-        mode = {"name": output.name, "schema": strict or output.schema, "strict": bool(strict)}
+        mode = {
+            "name": output.name,
+            "schema": strict or current(output.schema),
+            "strict": bool(strict),
+        }
         system = schemas.instructions(request, vendor.shows_schema)
         return system, {"type": "json_schema", "json_schema": mode}
 
@@ -87,6 +96,7 @@ class ChatWire(Wire):
         encoded = self.encoded(request.messages)
         if not self.vendor.user_after_result or tuple in map(type, encoded):
             encoded = _after_results(request.messages, encoded, self.vendor.user_after_result)
+        encoded = prompts_joined(encoded, "text")
         if system:
             encoded.insert(0, dumps({"role": "system", "content": system}))
         return encoded
@@ -101,7 +111,7 @@ class ChatWire(Wire):
         if isinstance(message, UserMessage):
             content = message.content
             parts = content if isinstance(content, str) else list(map(self._part, content))
-            return dumps({"role": "user", "content": parts})
+            return prompt(dumps(parts))
         text = message.text or ("See the next message." if message.attachments else "")
         result = dumps({"role": "tool", "tool_call_id": self._id(message.call_id), "content": text})
         if not message.attachments:
@@ -130,7 +140,7 @@ class ChatWire(Wire):
             )
             for index, call in enumerate(message.tool_calls)
         ]
-        wire: dict[str, Any] = {"role": "assistant", "content": message.text}
+        wire: dict[str, Any] = {"role": "assistant", "content": message.text or NO_REPLY}
         if calls:
             wire |= {"content": message.text or None, "tool_calls": calls}
             if self.vendor.reasoning_with_calls:
@@ -156,7 +166,7 @@ def _after_results(
         if not user_may_follow and (parts or isinstance(following, UserMessage)):
             placed.append(dumps({"role": "assistant", "content": "OK"}))
         if parts:
-            placed.append(dumps({"role": "user", "content": array(parts)}))
+            placed.append(prompt(dumps(array(parts))))
             parts = []
     return placed
 
@@ -177,5 +187,6 @@ def _part(part: Part) -> dict[str, Any]:
 
 
 def _tool(tool: ToolSpec) -> bytes:
-    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    parameters = schemas.parameters(tool, schemas.OPENAI)
+    function = {"name": tool.name, "description": tool.description, "parameters": parameters}
     return dumps({"type": "function", "function": function})

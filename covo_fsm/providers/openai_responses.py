@@ -1,33 +1,42 @@
 """OpenAI's Responses protocol: the requests. Every request carries the whole history."""
 
 import re
+from typing import Any
 
 from covo_fsm._support.json import dumps
-from covo_fsm.errors import UnsupportedContent, UsageError
+from covo_fsm.errors import UnsupportedContent
 from covo_fsm.messages import AssistantMessage, Image, Message, Part, ToolCall, UserMessage
 from covo_fsm.model import ModelRequest, ToolSpec
 from covo_fsm.providers import schemas
-from covo_fsm.providers.layout import Block, laid_out
+from covo_fsm.providers.layout import Block, Piece, laid_out, without
 from covo_fsm.providers.openai_responses_reader import (
     ResponsesReader,
 )
-from covo_fsm.providers.protocol import Wire, array, fitting_id, fitting_name, request_body, spliced
+from covo_fsm.providers.protocol import (
+    Wire,
+    array,
+    fitting_id,
+    fitting_name,
+    prompt,
+    prompts_joined,
+    spliced,
+)
 
 CALL_ID = re.compile(r".{1,64}")
-REASONING_MODEL = re.compile(r"(o[0-9]|gpt-[5-9])(?!.*chat)")
+ENCRYPTED_REASONING = array([b'"reasoning.encrypted_content"'])
 
 
 class ResponsesWire(Wire):
     name = "openai-responses"
     reader = ResponsesReader
+    maker = "openai"
+    lacks = ("stop", "seed", "thinking_budget")
 
     def path(self) -> tuple[str, str]:
         return "/responses", ""
 
-    def body(self, request: ModelRequest) -> bytes:
+    def fields(self, request: ModelRequest) -> dict[str, Any]:
         settings, choice, output = request.settings, request.tool_choice, request.output
-        if settings.stop:
-            raise UsageError("the Responses API has no stop sequences; leave `stop` out")
         tools = self.each_once(request.tools, _tool)
         schema = output and schemas.fitted(output, schemas.OPENAI)
         text = None
@@ -42,12 +51,13 @@ class ResponsesWire(Wire):
             }
         effort = settings.reasoning_effort
         named = choice not in (None, "auto", "none", "required")
-        reasons = effort or REASONING_MODEL.match(self.model)  # others refuse to be asked
-        fields = {
+        items = list(filter(None, self.encoded(request.messages)))
+        return {
             "model": self.model,
             "instructions": schemas.instructions(request, schema) or None,
-            "input": array(list(filter(None, self.encoded(request.messages)))),
+            "input": array(prompts_joined(items, "input_text")),
             "stream": self.streaming,
+            "store": False,
             "tools": array(tools) if tools else None,
             "tool_choice": {"type": "function", "name": choice} if named else choice,
             "parallel_tool_calls": settings.parallel_tool_calls if tools else None,
@@ -55,25 +65,18 @@ class ResponsesWire(Wire):
             "top_p": settings.top_p,
             "max_output_tokens": settings.max_tokens,
             "reasoning": {"effort": effort, "summary": "auto"} if effort else None,
-            "include": ["reasoning.encrypted_content"] if reasons else None,
+            "include": ENCRYPTED_REASONING if effort or self.family.reasons else None,
             "text": text,
         }
-        return request_body(fields, request)
 
     def encode(self, message: Message) -> bytes:
         """A message's items."""
         if isinstance(message, AssistantMessage):
-            return spliced(
-                filter(None, (_item(*each) for each in laid_out(message, self.native(message))))
-            )
+            pieces = _returnable(list(laid_out(message, self.native(message))))
+            return spliced(filter(None, (_item(*each) for each in pieces)))
         if isinstance(message, UserMessage):
             content = message.content
-            return dumps(
-                {
-                    "role": "user",
-                    "content": content if isinstance(content, str) else list(map(_part, content)),
-                }
-            )
+            return prompt(dumps(content if isinstance(content, str) else list(map(_part, content))))
         parts = [_part(part) for part in (message.text, *message.attachments) if part]
         result = {
             "type": "function_call_output",
@@ -81,6 +84,21 @@ class ResponsesWire(Wire):
             "output": parts if message.attachments else message.text,
         }
         return dumps(result)
+
+
+def _returnable(pieces: list[Piece]) -> list[Piece]:
+    """A reply's items, less the reasoning that would be refused."""
+    while pieces and pieces[-1][1].get("type") == "reasoning":  # it needs the item that followed
+        pieces.pop()
+    if not any(_is_only_an_id(rest) for _, rest in pieces):
+        return pieces
+    # Nothing is stored, so the id names nothing. The ids of the other items would ask for it.
+    return [(value, without(rest, "id")) for value, rest in pieces if value is not None]
+
+
+def _is_only_an_id(item: Block) -> bool:
+    has_reasoning = item.get("encrypted_content") or item.get("content")
+    return item.get("type") == "reasoning" and not has_reasoning
 
 
 def _item(value: str | ToolCall | None, rest: Block) -> Block | None:
@@ -95,7 +113,8 @@ def _item(value: str | ToolCall | None, rest: Block) -> Block | None:
     if value is None:
         return rest
     if "id" not in rest:
-        return {"type": "message", "role": "assistant", "content": value, **rest} if value else None
+        plain = {"type": "message", "role": "assistant", "content": value}
+        return plain | without(rest, "status") if value else None
     # Even when empty: the reasoning before it is refused without it.
     content = [{"type": "output_text", "text": value, "annotations": []}]
     return {
@@ -124,5 +143,6 @@ def _part(part: Part) -> Block:
 
 def _tool(tool: ToolSpec) -> bytes:
     # Left to itself, the API makes a schema strict, and so every optional parameter required.
-    described = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    parameters = schemas.parameters(tool, schemas.OPENAI)
+    described = {"name": tool.name, "description": tool.description, "parameters": parameters}
     return dumps({"type": "function", **described, "strict": False})

@@ -3,19 +3,30 @@
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from hashlib import sha256
+from operator import itemgetter
 from typing import Any, ClassVar, TypeVar
 
 import msgspec
+from attrs import evolve
 
 from covo_fsm._support.json import dumps
+from covo_fsm._support.log import logger
 from covo_fsm.errors import InvalidHistory, UnsupportedContent
 from covo_fsm.messages import AssistantMessage, Image, Message, UserMessage
 from covo_fsm.model import ModelRequest, ToolSpec
+from covo_fsm.providers.families import Family
 from covo_fsm.providers.reader import NONSENSE, Reader
+from covo_fsm.providers.settings import changes
 from covo_fsm.providers.vendors import Vendor
 
 T = TypeVar("T")
 Cached = TypeVar("Cached", Message, ToolSpec)
+
+log = logger("covo_fsm.providers")
+
+LEFT_OUT = "%s (%s) does not take %s=%r in this request, so it is left out"
+# How a user's message begins in OpenAI's protocols. The space tells it from others at a glance.
+PROMPT = b' {"role":"user","content":'
 
 
 class Wire:
@@ -23,24 +34,50 @@ class Wire:
 
     name: ClassVar[str]
     reader: ClassVar[type[Reader]]
+    maker: ClassVar[str]  # of the protocol
+    key_header: ClassVar[str] = ""  # if the key is no bearer token
+    lacks: ClassVar[tuple[str, ...]] = ()  # the settings that it has no field for
 
-    def __init__(self, model: str, address: str, vendor: Vendor, streaming: bool) -> None:
+    def __init__(
+        self, model: str, address: str, vendor: Vendor, family: Family, streaming: bool
+    ) -> None:
         self.model = model
+        self.address = address
         self.vendor = vendor
         self.streaming = streaming
-        self.origin = f"{self.name} {address}"
-        self._cache_key = f"{self.origin} {model} {hash(vendor)}"
+        self.family = family
+        self.origin = f"{self.name} {address} {model}"
+        self._described = f"{model} ({self.name} {address})"
+        self._cache_key = f"{self.origin} {hash(vendor)}"
+        self._warned_of: set[str] = set()
 
     def path(self) -> tuple[str, str]:
         """The path under the address, and the query."""
         raise NotImplementedError
 
-    def headers(self, key: str) -> dict[str, str]:
-        """The headers of every request."""
-        return {"authorization": f"Bearer {key}"} if key else {}
+    def headers(self, key: str, users: dict[str, str]) -> dict[str, str]:
+        """The headers of every request, with the user's own."""
+        name, value = self.key_header, key
+        if not name or self.vendor.cloud:
+            name, value = "authorization", f"Bearer {key}"
+        return ({name: value} if key else {}) | users
 
     def body(self, request: ModelRequest) -> bytes:
-        """The request as JSON."""
+        """The request as JSON, in the model's terms, with the user's `extra` merged in."""
+        settings = request.settings
+        changed, left_out = changes(settings, self.family)
+        if changed:
+            request = evolve(request, settings=evolve(settings, **changed))
+        left_out += [name for name in self.lacks if getattr(request.settings, name) is not None]
+        for name in left_out:
+            if name not in self._warned_of:
+                self._warned_of.add(name)
+                log.warning(LEFT_OUT, self.model, self.name, name, getattr(settings, name))
+        fields = present(self.fields(request))
+        return dumps(merged(fields, settings.extra) if settings.extra else fields)
+
+    def fields(self, request: ModelRequest) -> dict[str, Any]:
+        """The fields of the request. Those that are `None` are not sent."""
         raise NotImplementedError
 
     def encode(self, message: Message) -> Any:
@@ -59,23 +96,30 @@ class Wire:
                 taken = self.vendor.images if isinstance(part, Image) else self.vendor.files
                 if not taken or (part.media_type and not re.fullmatch(taken, part.media_type)):
                     what = f"{type(part).__name__} of type {part.media_type or 'unknown'}"
-                    raise UnsupportedContent(f"{self.model} ({self.origin}) takes no {what}")
+                    raise UnsupportedContent(f"{self._described} takes no {what}")
+                if part.url and not self.vendor.urls:
+                    raise UnsupportedContent(f"{self._described} fetches no URL; pass the bytes")
         elif self.native(message) is not None:
             try:
                 return self.encode(message)
             except NONSENSE as error:
-                problem = f"a reply's native data is not as {self.origin} gave it: {error}"
+                problem = f"a reply's native data is not as {self._described} gave it: {error}"
                 raise InvalidHistory(problem) from None
         return self.encode(message)
 
     def native(self, message: AssistantMessage) -> Any:
-        """What this very provider gave with a reply, to have it back; or `None`."""
-        native = message.native
-        return native.data if native and native.provider == self.origin else None
+        """What this very model gave with a reply, to have it back; or `None`.
 
-    def each_once(self, items: Iterable[Cached], encode: Callable[[Cached], T]) -> list[T]:
-        """Encode messages or tools, reusing what earlier requests encoded."""
-        key = self._cache_key
+        Data that names no model is for any model at its address.
+        """
+        native, ours = message.native, (self.origin, f"{self.name} {self.address}")
+        return native.data if native and native.provider in ours else None
+
+    def each_once(
+        self, items: Iterable[Cached], encode: Callable[[Cached], T], form: str = ""
+    ) -> list[T]:
+        """Encode messages or tools, reusing what earlier requests encoded in the same form."""
+        key = self._cache_key + form
         return [i.encoded.get(key) or i.encoded.setdefault(key, encode(i)) for i in items]
 
 
@@ -111,6 +155,26 @@ def by_role(messages: Iterable[Sequence[bytes]], field: bytes) -> msgspec.Raw:
     return array(turns)
 
 
+def prompt(content: bytes) -> bytes:
+    """A user's message in OpenAI's protocols, given its content as JSON."""
+    return b"%b%b}" % (PROMPT, content)
+
+
+def prompts_joined(items: list[bytes], text_type: str) -> list[bytes]:
+    """OpenAI's messages, with neighbouring ones of the user's as one: some servers want turns."""
+    first_bytes = bytes(map(itemgetter(0), items))
+    for run in reversed(list(re.finditer(b"  +", first_bytes))):
+        contents = [item[len(PROMPT) : -1] for item in items[run.start() : run.end()]]
+        if all(content.startswith(b'"') for content in contents):
+            joined = b'"%b"' % b"\\n\\n".join(content[1:-1] for content in contents)
+        else:
+            as_part = b'{"type":"%b","text":%%b}' % text_type.encode()
+            parts = (as_part % each if each.startswith(b'"') else each[1:-1] for each in contents)
+            joined = b"[%b]" % b",".join(filter(None, parts))
+        items[run.start() : run.end()] = [prompt(joined)]
+    return items
+
+
 def fitting_id(id: str, pattern: re.Pattern[str]) -> str:
     """A call's id, or where another provider's does not fit, one that is always made from it."""
     return id if pattern.fullmatch(id) else sha256(id.encode()).hexdigest()[:9]
@@ -126,15 +190,12 @@ def present(fields: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def request_body(fields: Mapping[str, Any], request: ModelRequest) -> bytes:
-    """The fields that have a value, with the user's `extra` merged in."""
-    extra = request.settings.extra
-    return dumps(_merged(present(fields), extra) if extra else present(fields))
-
-
-def _merged(ours: Any, theirs: Any) -> Any:
-    if isinstance(ours, dict) and isinstance(theirs, Mapping):
-        return ours | present({key: _merged(ours.get(key), new) for key, new in theirs.items()})
+def merged(ours: Any, theirs: Any) -> Any:
+    """Our JSON with the user's on top. Their `None` removes a field."""
     if isinstance(ours, msgspec.Raw) and isinstance(theirs, list):  # such as the provider's tools
         return [*msgspec.json.decode(ours, type=list[msgspec.Raw]), *theirs]
-    return theirs
+    if not isinstance(ours, dict) or not isinstance(theirs, Mapping):
+        return theirs
+    if "type" in ours and theirs.get("type", ours["type"]) != ours["type"]:
+        ours = {}  # our other fields belong to our type
+    return present(ours | {key: merged(ours.get(key), new) for key, new in theirs.items()})

@@ -15,13 +15,17 @@ from tests.support import add
 
 CHAT = "/chat/completions"
 GOOGLE = "https://generativelanguage.googleapis.com/v1beta/models/m:streamGenerateContent?alt=sse"
+VERTEX = "https://aiplatform.googleapis.com/v1/projects/mine/locations/global"
 HOMES = {
-    "openai": ("OPENAI", f"https://api.openai.com/v1{CHAT}"),
+    "openai": ("OPENAI", "https://api.openai.com/v1/responses"),
+    "openai-chat": ("OPENAI", f"https://api.openai.com/v1{CHAT}"),
     "openai-responses": ("OPENAI", "https://api.openai.com/v1/responses"),
     "anthropic": ("ANTHROPIC", "https://api.anthropic.com/v1/messages"),
     "gemini": ("GEMINI", GOOGLE),
     "google": ("GOOGLE", GOOGLE),
-    "azure": ("AZURE_OPENAI", f"https://mine.openai.azure.com/openai/v1{CHAT}"),
+    "azure": ("AZURE_OPENAI", "https://mine.openai.azure.com/openai/v1/responses"),
+    "vertex": ("VERTEX", f"{VERTEX}/publishers/google/models/m:streamGenerateContent?alt=sse"),
+    "bedrock": ("BEDROCK", f"https://bedrock-mantle.eu-west-1.api.aws/v1{CHAT}"),
     "deepseek": ("DEEPSEEK", f"https://api.deepseek.com/v1{CHAT}"),
     "groq": ("GROQ", f"https://api.groq.com/openai/v1{CHAT}"),
     "mistral": ("MISTRAL", f"https://api.mistral.ai/v1{CHAT}"),
@@ -36,6 +40,11 @@ HOMES = {
 @pytest.fixture
 def every_key(monkeypatch):
     monkeypatch.setenv("AZURE_OPENAI_ENDPOINT", "https://mine.openai.azure.com/")
+    monkeypatch.setenv("GOOGLE_CLOUD_PROJECT", "mine")
+    monkeypatch.setenv("GOOGLE_CLOUD_LOCATION", "global")
+    monkeypatch.setenv("GOOGLE_OAUTH_ACCESS_TOKEN", "secret-of-VERTEX")
+    monkeypatch.setenv("AWS_REGION", "eu-west-1")
+    monkeypatch.setenv("AWS_BEARER_TOKEN_BEDROCK", "secret-of-BEDROCK")
     for prefix, _ in HOMES.values():
         monkeypatch.setenv(f"{prefix}_API_KEY", f"secret-of-{prefix}\n")
 
@@ -47,7 +56,8 @@ def secrets_in(request):
 
 @pytest.mark.parametrize("vendor", VENDORS)
 async def test_a_vendors_key_goes_to_its_address_in_a_header(vendor, every_key):
-    dialect, (prefix, url) = DIALECTS[VENDORS[vendor].protocol], HOMES[vendor]
+    prefix, url = HOMES[vendor]
+    dialect = DIALECTS[resolve(f"{vendor}:m").wire_class.name]
     mock, model = dialect.serving("ok", vendor=vendor, base_url=None, api_key=None)
     assert repr(resolve(f"{vendor}:m")) == repr(model)
     await Agent(model).run("hi")
