@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 from tests.providers.servers import Server
+from tests.providers.standins.hosted import Hosted
 
 
 @pytest.fixture(autouse=True)
@@ -31,3 +32,11 @@ def serve():
     yield start
     for server in servers:
         server.stop()
+
+
+@pytest.fixture
+def hosted(monkeypatch):
+    """Stand-ins for the hosted services. A test fails if one refused a request unexpectedly."""
+    services = Hosted(monkeypatch)
+    yield services
+    assert services.refused == []

@@ -77,6 +77,12 @@ def _anthropic(body):
     _check(body, params.MessageCreateParamsStreaming | params.MessageCreateParamsNonStreaming, ())
 
 
+def _anthropic_beta(body):
+    from anthropic.types.beta import message_create_params as params
+
+    _check(body, params.MessageCreateParamsStreaming | params.MessageCreateParamsNonStreaming, ())
+
+
 @cache
 def _gemini_request():
     from google.genai import types
@@ -103,5 +109,6 @@ CHECKS = {
     "openai-chat": _chat,
     "openai-responses": _responses,
     "anthropic": _anthropic,
+    "anthropic-beta": _anthropic_beta,
     "gemini": _gemini,
 }
