@@ -16,28 +16,66 @@ from covo_fsm.errors import (
     Refusal,
 )
 
+# How servers say that a request does not fit the model.
 OVERFLOW = re.compile(
-    "context_length_exceeded|exceed_context_size_error|maximum context length"
-    "|exceeds? the context window|exceed context limit|reduce the length of the messages"
-    "|prompt is too long|exceeds the maximum number of tokens|exceeds the available context size"
-    "|range of input length should be|exceeded (max )?context length",
+    "|".join(
+        [
+            r"context.(length|window|size).(has been )?exceed",  # OpenAI's code, MiniMax, llama.cpp
+            r"exceed\w*.(the |this |available |model'?s? |max )*context.(length|window|size|limit)",
+            r"maximum (context|prompt|model|(allowed )?input) length",  # OpenAI, Mistral, xAI, vLLM
+            r"(greater|longer) than the (model's )?context length",  # LM Studio, Together
+            r"context length (is|of) only",  # vLLM, LM Studio
+            r"(prompt|input) (is |token length )?too long",  # Anthropic, Bedrock, Ollama, Kimi
+            r"prompt exceeds max length",  # Z.ai
+            r"exceeds the maximum number of tokens|payload size exceeds",  # Gemini
+            r"reduce the length of the messages",  # Groq, Cerebras
+            r"range of input length should be",  # Qwen
+            r"exceeded model token limit",  # Kimi
+            r"token count of \d+ exceeds the limit",  # GitHub Copilot
+            r"tokens \+ `max_new_tokens` must be",  # Together, Hugging Face
+            r"too many (input tokens|total text bytes|tokens:)",  # Bedrock, Cohere
+            r"string with maximum length \d{6}",  # OpenAI, of one message
+        ]
+    ),
     re.IGNORECASE,
 )
+RATE_LIMIT = re.compile(r"rate.?limit|too many requests|throttl|per (min|hour|day)", re.IGNORECASE)
+POLICY = re.compile(
+    r"_policy\b|policy_?violation|content_filter|moderation_blocked|data_inspection"
+)
+# Refusals that we know, and what to do about each.
+HINTS = {
+    r"tools with reasoning_effort": "use OpenAIResponses, or set reasoning_effort='none'",
+    r"only supported in v1/responses|not a chat model": "use OpenAIResponses",
+    r"use 'max_completion_tokens' instead": "pass vendor='openai', or 'azure'",
+    r"\b(temperature|top_p)\b.*(support|deprecated|only|cannot)|unsupported.*(temperature|top_p)": (
+        "leave temperature and top_p out of the settings"
+    ),
+    r"support effort level|unsupported.*reasoning.effort": "change or leave out reasoning_effort",
+    r"signature.*thinking|thinking.*(signature|be modified)|thought.signature|encrypted content": (
+        "send earlier replies back unchanged, or without their `native`"
+    ),
+    r"roles must alternate": (
+        "this model's chat template is strict: serve it with another, or join neighbouring "
+        "messages of one role in transform_context"
+    ),
+    r"does not support tools|support tool use": "choose a model that can call tools",
+    r"enable-auto-tool-choice|--jinja": "start the server with the options that it names",
+    r"organization must be verified": "verify it with OpenAI, or pass stream=False",
+    r"model_not_found|invalid model|model not exist|DeploymentNotFound": "check the model's name",
+}
 # An error inside a 200 stream may name its kind and no status.
 STATUS_OF_KIND = {
-    "invalid_request_error": 400,
-    "invalid_prompt": 400,
-    "authentication_error": 401,
+    "authentication_error|invalid_api_key": 401,
+    "billing_error": 402,
     "permission_error": 403,
-    "not_found_error": 404,
-    "rate_limit_error": 429,
-    "rate_limit_exceeded": 429,
-    "insufficient_quota": 429,
-    "api_error": 500,
-    "server_error": 500,
+    "not_found_error|model_not_found": 404,
+    "request_too_large": 413,
+    "rate_limit_error|rate_limit_exceeded|insufficient_quota": 429,
+    "api_error|server_error": 500,
     "overloaded_error": 529,
+    "invalid_.*|.*image.*|data_residency_mismatch": 400,
 }
-FILTERED = {"content_filter", "content_policy_violation"}
 LONGEST_MESSAGE = 2000
 
 
@@ -71,44 +109,66 @@ def provider_error(
     fields = error if isinstance(error, dict) else {"message": error}
     text = fields.get("message") or fields.get("detail") or error or "the response has no body"
     message = redact(str(text))[:LONGEST_MESSAGE]
-    kinds = [kind for key in ("code", "type", "status") if isinstance(kind := fields.get(key), str)]
-    if status is None:
-        codes = (fields.get("status_code"), fields.get("code"))  # some are the vendor's own
-        numbers = [code for code in codes if type(code) is int and 400 <= code < 600]
-        status = next(
-            iter(numbers + [STATUS_OF_KIND[k] for k in kinds if k in STATUS_OF_KIND]), None
-        )
+    kinds = [k[:100] for key in ("code", "type", "status") if isinstance(k := fields.get(key), str)]
+    status = status or _status_in(fields, kinds)
     # OpenRouter keeps the useful text apart.
     metadata = fields.get("metadata")
     raw = metadata.get("raw") if isinstance(metadata, dict) else None
-    hint = redact(str(raw))[:LONGEST_MESSAGE] if raw else ""
+    upstream = redact(str(raw))[:LONGEST_MESSAGE] if raw else ""
+    said = " ".join([message, upstream, *kinds])
+    details = str(fields.get("details"))  # Google's, where a quota and a wait are named
 
-    kind = ProviderError
+    kind, hint = ProviderError, ""
     retryable = status is None or status in (408, 409, 429) or status >= 500
-    if OVERFLOW.search(" ".join([message, hint, *kinds])) and status != 429:
+    limited = status == 429 or RATE_LIMIT.search(said)
+    if POLICY.search(" ".join(kinds).lower()) or ("invalid_prompt" in kinds and "polic" in message):
+        kind, retryable = Refusal, False
+    elif limited and status in (None, 413, 429):  # Groq's 413: more than a minute's tokens
+        kind = RateLimitError
+        retryable = retryable and "insufficient_quota" not in kinds and "PerDay" not in details
+    elif not limited and (status == 413 or OVERFLOW.search(said)):
         kind, retryable = ContextOverflow, False
     elif status in (401, 403) or "API key not valid" in message:
-        kind, hint = AuthenticationError, hint or key_hint
-    elif status == 429:
-        kind, retryable = RateLimitError, "insufficient_quota" not in kinds
-    elif FILTERED.intersection(kinds):
-        kind, retryable = Refusal, False
+        kind, hint = AuthenticationError, key_hint
     elif "tool_use_failed" in kinds:  # Groq refused the model's own call; it may do better
         retryable = True
-    elif status == 404:
-        hint = hint or "check the model's name, and base_url"
-    elif status is not None and 300 <= status < 400:
-        hint = "redirects are not followed: set base_url to the final address"
-    retryable = {"true": True, "false": False}.get(headers.get("x-should-retry", ""), retryable)
+    else:
+        hint = _hint(said, status)
     return kind(
-        message, status_code=status, retryable=retryable, retry_after=_wait(headers), hint=hint
+        message,
+        status_code=status,
+        retryable={"true": True, "false": False}.get(headers.get("x-should-retry", ""), retryable),
+        retry_after=_wait(headers, details),
+        hint="; ".join(filter(None, (upstream, hint))),
     )
 
 
-def _wait(headers: Mapping[str, str]) -> float | None:
+def _status_in(fields: Mapping[str, Any], kinds: list[str]) -> int | None:
+    for code in (fields.get("status_code"), fields.get("code")):
+        if type(code) is int and 400 <= code < 600:  # others are the vendor's own
+            return code
+    for kind in kinds:
+        for pattern, status in STATUS_OF_KIND.items():
+            if re.fullmatch(pattern, kind):
+                return status
+    return None
+
+
+def _hint(said: str, status: int | None) -> str:
+    for pattern, hint in HINTS.items():
+        if re.search(pattern, said, re.IGNORECASE):
+            return hint
+    if status is not None and 300 <= status < 400:
+        return "redirects are not followed: set base_url to the final address"
+    return "check the model's name, and base_url" if status == 404 else ""
+
+
+def _wait(headers: Mapping[str, str], details: str) -> float | None:
     for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
         if re.fullmatch(r"[0-9]+(\.[0-9]*)?", value := headers.get(name, "").strip()):
             return float(value) * unit
+    if delay := re.search(r"'retryDelay': '([0-9]+(\.[0-9]*)?)s'", details):
+        return float(delay[1])
     from email.utils import mktime_tz, parsedate_tz
 
     try:

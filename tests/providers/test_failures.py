@@ -22,7 +22,7 @@ from tests.support import add, outline, record
     ("answer", "kind", "status", "requests"),
     [
         *[(refuse(n), ProviderError, n, 3) for n in (408, 409, 500, 502, 503, 529)],
-        *[(refuse(n), ProviderError, n, 1) for n in (400, 404, 413, 422)],
+        *[(refuse(n), ProviderError, n, 1) for n in (400, 404, 422)],
         *[(refuse(n), AuthenticationError, n, 1) for n in (401, 403)],
         (refuse(429), RateLimitError, 429, 3),
         (refuse(429, code="insufficient_quota"), RateLimitError, 429, 1),
