@@ -6,14 +6,21 @@ from typing import Any
 from msgspec import Struct
 
 from covo_fsm._support.json import parse_bounded
-from covo_fsm.messages import (
-    Usage,
-)
+from covo_fsm.messages import Usage
 from covo_fsm.model import Delta, Finish, FinishReason, ReplyItem
+from covo_fsm.providers.calls import Call
 from covo_fsm.providers.failures import Failed
 from covo_fsm.providers.layout import Block, call_mark, kept_whole, text_mark, without
 from covo_fsm.providers.protocol import present
-from covo_fsm.providers.reader import Reader, arguments_text, count, decoder, text_of
+from covo_fsm.providers.reader import (
+    BREAK,
+    NO_CALL,
+    Reader,
+    arguments_text,
+    count,
+    decoder,
+    text_of,
+)
 
 FINISH_REASONS: dict[str, FinishReason] = {
     "end_turn": "stop",
@@ -24,10 +31,14 @@ FINISH_REASONS: dict[str, FinishReason] = {
     "refusal": "refusal",
     "pause_turn": "pause",
     "compaction": "pause",
+    "schema_enforcement_failed": "malformed",
 }
+OFF_SCHEMA = "it does not fit the schema of the output, or of the tool that it calls"
 
 
 class _Message(Struct, gc=False):
+    id: Any = None
+    model: Any = None
     content: list[Block] | None = None
     stop_reason: str | None = None
     usage: dict[str, Any] | None = None
@@ -54,6 +65,8 @@ class _Open:
         self.block = block
         self.kind = block["type"]
         self.length = 0
+        self.call: Call | None = None
+        self.after_break = False
         self.pieces: dict[str, list[str]] = {}
 
 
@@ -63,8 +76,9 @@ class AnthropicReader(Reader):
         self._blocks: dict[int, _Open] = {}
         self._counts: dict[str, Any] = {}
         self._stop_reason: str | None = None
+        self._has_text = self._needs_break = False
 
-    def event(self, data: bytes) -> Sequence[ReplyItem]:
+    def event(self, data: bytes) -> Sequence[ReplyItem] | None:
         event = _parse_event(data)
         if event.type == "content_block_delta":
             return self._continue(event.index, event.delta or {})
@@ -78,7 +92,7 @@ class AnthropicReader(Reader):
             self._note_stop(text_of((event.delta or {}).get("stop_reason")))
             return [self._usage(event.usage)]
         self.done = event.type == "message_stop"
-        return ()
+        return None
 
     def whole(self, body: bytes) -> Sequence[ReplyItem]:
         message = _parse_message(body)
@@ -95,6 +109,7 @@ class AnthropicReader(Reader):
             self._stop_reason = reason
 
     def _read_message(self, message: _Message) -> list[ReplyItem]:
+        self.identify(message.id, message.model)
         self._note_stop(message.stop_reason)
         blocks = enumerate(message.content or ())
         return [
@@ -102,28 +117,34 @@ class AnthropicReader(Reader):
             self._usage(message.usage),
         ]
 
-    def _start(self, index: int, block: Block) -> list[Delta]:
+    def _start(self, index: int, block: Block) -> Sequence[Delta]:
         if index in self._blocks:
             raise ValueError(f"block {index} starts twice")
         self._blocks[index] = opened = _Open(block)
+        if opened.kind not in ("text", "thinking", "redacted_thinking"):
+            self._needs_break = self._has_text
         if opened.kind == "tool_use":
-            text = arguments_text(block.get("input") or None)
-            return [
-                Delta("tool_call", text, index, text_of(block.get("id")), text_of(block["name"]))
-            ]
+            opened.call = self.calls.begin(text_of(block.get("id")), text_of(block["name"]))
+            return self.calls.add(opened.call, arguments_text(block.get("input")))
+        deltas = []
+        if opened.kind == "text":
+            opened.after_break, self._needs_break, self._has_text = self._needs_break, False, True
+            deltas += [Delta("text", BREAK)] * opened.after_break
         if opened.kind in ("text", "thinking") and (text := text_of(block.get(opened.kind))):
             opened.length = len(text)
-            return [Delta(opened.kind, text)]
-        return []
+            deltas.append(Delta(opened.kind, text))
+        return deltas
 
-    def _continue(self, index: int, delta: Block) -> Sequence[Delta]:
+    def _continue(self, index: int, delta: Block) -> Sequence[Delta] | None:
         opened = self._blocks[index]
         if opened.kind == "text" and "text" in delta:
             opened.length += len(text := text_of(delta["text"]))
-            return (Delta("text", text),) if text else ()
-        if opened.kind == "tool_use" and "partial_json" in delta:
+            return (Delta("text", text),) if text else None
+        if opened.call and "partial_json" in delta:
             text = text_of(delta["partial_json"])
-            return (Delta("tool_call", text, index),) if text else ()
+            return self.calls.add(opened.call, text) if text else None
+        if not any(without(delta, "type").values()):
+            return None
         for field, value in delta.items():
             if field == "citation":
                 opened.block["citations"] = opened.block.get("citations") or []
@@ -145,7 +166,7 @@ class AnthropicReader(Reader):
         if not self.done or not self._stop_reason:
             return None
         reason = FINISH_REASONS.get(self._stop_reason, "filter")
-        if reason not in ("stop", "pause"):
+        if reason not in ("stop", "pause", "malformed"):
             return Finish(reason, "" if reason == "refusal" else self._stop_reason)
         layout = []
         for opened in self._blocks.values():
@@ -155,10 +176,15 @@ class AnthropicReader(Reader):
                     block[field] = text_of(block.get(field)) + "".join(pieces)
                 elif text := "".join(pieces):
                     block["input"] = parse_bounded(text)
+            if opened.after_break:  # a block of its own, which is left out as it is blank
+                layout.append(text_mark(len(BREAK), {}))
             if opened.kind == "text":
                 layout.append(text_mark(opened.length, without(block, "type", "text")))
             elif opened.kind == "tool_use":
                 layout.append(call_mark(without(block, "type", "id", "name", "input")))
             elif opened.kind != "thinking" or block.get("signature"):
                 layout.append(kept_whole(block))
-        return Finish(reason, native=self.native(layout))
+        native = self.native(layout)
+        if self._stop_reason == "tool_use" and not self.calls.all:
+            return Finish("malformed", NO_CALL, native)
+        return Finish(reason, OFF_SCHEMA if reason == "malformed" else "", native)

@@ -1,10 +1,9 @@
 """The default HTTP transport: one pool for each event loop and server, closed with its loop."""
 
 import asyncio
-import atexit
 import os
 import ssl
-import threading
+import sys
 from collections.abc import AsyncGenerator
 from contextlib import suppress
 from functools import lru_cache
@@ -13,21 +12,27 @@ from urllib.request import getproxies, proxy_bypass
 from weakref import WeakSet
 
 import httpx
-from httpx_aiohttp import AiohttpTransport
 
+from covo_fsm._support.process import ExitStage, PerProcess, at_exit
 from covo_fsm.errors import UsageError
+from covo_fsm.providers.sockets import Transport, slots
 
 Route = tuple[str, str | None, ssl.SSLContext]  # the server, the proxy, and whom to trust
 
-_lock = threading.Lock()
-_pools: dict[tuple[asyncio.AbstractEventLoop, Route], "Pool"] = {}
-_inherited: list[object] = []
+# Each thread's loop has keys of its own, and each use of the dict is one atomic step.
+_pools: PerProcess[dict[tuple[asyncio.AbstractEventLoop, Route], "Pool"]] = PerProcess(dict)
 
 
 @lru_cache(maxsize=8)
-def _ssl_context(needed: bool, *certificate_variables: str | None) -> ssl.SSLContext:
-    # Loading the certificates takes longer than a whole local run.
-    return httpx.create_ssl_context() if needed else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+def _ssl_context(needed: bool, file: str | None, folder: str | None) -> ssl.SSLContext:
+    if not needed:  # loading the certificates takes longer than a whole local run
+        return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    # On Linux, truststore would read OpenSSL's own file again for each connection.
+    if file or folder or (sys.platform == "linux" and ssl.get_default_verify_paths().cafile):
+        return ssl.create_default_context(cafile=file, capath=folder)
+    import truststore
+
+    return truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
 def _proxy_for(parts: SplitResult) -> str | None:
@@ -50,8 +55,9 @@ def route_to(url: str) -> Route:
     parts = urlsplit(url)
     proxy = _proxy_for(parts)
     secure = any(each.startswith("https:") for each in (url, proxy or ""))
+    file, folder = (os.environ.get(name) or None for name in ("SSL_CERT_FILE", "SSL_CERT_DIR"))
     try:
-        trust = _ssl_context(secure, *map(os.environ.get, ("SSL_CERT_FILE", "SSL_CERT_DIR")))
+        trust = _ssl_context(secure, file, folder)
     except OSError as error:
         raise UsageError(f"cannot load certificates: {error}. Check SSL_CERT_FILE") from None
     return f"{parts.scheme}://{parts.netloc}", proxy, trust
@@ -65,11 +71,7 @@ class Pool:
         self.key = loop, route
         self.users: WeakSet[object] = WeakSet()
         self.requests = 0
-        self.transport = AiohttpTransport(
-            verify=trust,
-            limits=httpx.Limits(max_connections=None),
-            proxy=httpx.Proxy(proxy) if proxy else None,
-        )
+        self.transport = Transport(verify=trust, proxy=httpx.Proxy(proxy) if proxy else None)
         self.life = self._live()
 
     async def _live(self) -> AsyncGenerator[None, None]:
@@ -82,13 +84,13 @@ class Pool:
 
     def retire(self) -> None:
         """Take no more requests."""
-        with _lock:
-            if _pools.get(self.key) is self:
-                del _pools[self.key]
+        if _pools.value.get(self.key) is self:
+            _pools.value.pop(self.key, None)
         self.users.clear()
 
     async def release(self) -> None:
         """End a request that `acquire` began."""
+        slots.value.give_back()
         self.requests -= 1
         await self.close_if_unused()
 
@@ -98,14 +100,14 @@ class Pool:
 
 
 async def acquire(user: object, route: Route) -> Pool:
-    """The running loop's pool for a route, with one more request under way."""
+    """The running loop's pool for a route, with one more request, which may have to queue."""
+    await slots.value.take()
     key = asyncio.get_running_loop(), route
-    pool = _pools.get(key)
+    pool = _pools.value.get(key)
     if pool is None:
         pool = Pool(*key)
         _close_in_closed_loops()
-        with _lock:
-            _pools[key] = pool
+        _pools.value[key] = pool
         await anext(pool.life)
     pool.users.add(user)
     pool.requests += 1
@@ -114,9 +116,7 @@ async def acquire(user: object, route: Route) -> Pool:
 
 async def leave(user: object) -> None:
     """Close the pools that only this provider used."""
-    with _lock:
-        pools = [pool for pool in _pools.values() if user in pool.users]
-    for pool in pools:
+    for pool in [pool for pool in _pools.value.copy().values() if user in pool.users]:
         pool.users.discard(user)
         loop = pool.key[0]
         if loop is asyncio.get_running_loop():
@@ -127,27 +127,15 @@ async def leave(user: object) -> None:
 
 def _close_in_closed_loops() -> None:
     """A bare `loop.close()` leaves its pools open. With their loop gone, closing never waits."""
-    with _lock:
-        pools = [_pools.pop(key) for key in list(_pools) if key[0].is_closed()]
-    for pool in pools:
-        with suppress(StopIteration, RuntimeError):
-            pool.life.aclose().send(None)
+    for key in _pools.value.copy():
+        if key[0].is_closed() and (pool := _pools.value.pop(key, None)):
+            with suppress(StopIteration, RuntimeError):
+                pool.life.aclose().send(None)
 
 
-@atexit.register
+@at_exit(ExitStage.CONNECTIONS)
 def _close_in_idle_loops() -> None:
     _close_in_closed_loops()
-    for (loop, _), pool in list(_pools.items()):
+    for (loop, _), pool in _pools.value.copy().items():
         if not loop.is_running():
             loop.run_until_complete(pool.life.aclose())
-
-
-def _after_fork() -> None:
-    global _lock
-    _inherited.extend(_pools.values())  # closing them would close the parent's connections
-    _pools.clear()
-    _lock = threading.Lock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

@@ -16,9 +16,11 @@ from covo_fsm.providers.layout import (
     text_mark,
     without,
 )
-from covo_fsm.providers.reader import Count, Reader, arguments_text, decoder, text_of
+from covo_fsm.providers.reader import BREAK, Count, Reader, arguments_text, decoder, text_of
 
 SIGNATURE = "thoughtSignature"
+CUT_BY_LIMIT = ("MAX_TOKENS", "CONTINUATION")
+MALFORMED = ("MALFORMED_FUNCTION_CALL", "MALFORMED_RESPONSE", "UNEXPECTED_TOOL_CALL")
 
 
 class _Content(Struct, gc=False):
@@ -42,6 +44,8 @@ class _Usage(Struct, gc=False, rename="camel"):
 class _Chunk(Struct, gc=False, rename="camel"):
     candidates: list[_Candidate] | None = None
     usage_metadata: _Usage | None = None
+    response_id: Any = None
+    model_version: Any = None
     prompt_feedback: dict[str, Any] | None = None
     error: Any = None
 
@@ -54,13 +58,15 @@ class GeminiReader(Reader):
         super().__init__(origin)
         self._layout: Layout = []
         self._thought: list[str] = []  # the pieces of one that is not yet in the layout
-        self._calls = 0
+        self._has_text = self._needs_break = False
         self._finish_reason = ""
         self._blocked = ""
         self._usage: _Usage | None = None
 
-    def event(self, data: bytes) -> Sequence[ReplyItem]:
-        return self._read(_parse(data))
+    def event(self, data: bytes) -> Sequence[ReplyItem] | None:
+        entries = len(self._layout)
+        items = self._read(_parse(data))
+        return items if items or len(self._layout) > entries else None
 
     def whole(self, body: bytes) -> Sequence[ReplyItem]:
         if (
@@ -77,18 +83,17 @@ class GeminiReader(Reader):
     def _read(self, chunk: _Chunk) -> list[ReplyItem]:
         if chunk.error:
             raise Failed(chunk.error)
+        if not (self.response_id and self.model):
+            self.identify(chunk.response_id, chunk.model_version)
         items: list[ReplyItem] = []
         for candidate in chunk.candidates or ():
             if candidate.index == 0:
                 for part in (candidate.content and candidate.content.parts) or ():
-                    if delta := self._read_part(part):
-                        items.append(delta)
+                    items += self._read_part(part)
                 if candidate.finish_reason and self._finish_reason in ("", "STOP"):
                     self._finish_reason = candidate.finish_reason
         if chunk.prompt_feedback:
             self._blocked = text_of(chunk.prompt_feedback.get("blockReason")) or self._blocked
-        if self._finish_reason == "MALFORMED_FUNCTION_CALL":  # another try may go better
-            raise Failed("the model wrote a malformed function call")
         if (usage := chunk.usage_metadata) and usage != self._usage:
             self._usage, thoughts = usage, usage.thoughts_token_count
             given = usage.prompt_token_count + usage.tool_use_prompt_token_count
@@ -96,29 +101,39 @@ class GeminiReader(Reader):
             items.append(Usage(given, made, usage.cached_content_token_count, 0, thoughts))
         return items
 
-    def _read_part(self, part: Block) -> Delta | None:
-        """Pieces of text join up, except that a signature must go back on the part it came on."""
-        layout, text = self._layout, text_of(part.get("text"))
+    def _read_part(self, part: Block) -> Sequence[Delta]:
+        text = text_of(part.get("text"))
         if part.get("thought") and SIGNATURE not in part and "text" in part:
             self._thought.append(text)
-            return Delta("thinking", text) if text else None
+            return (Delta("thinking", text),) if text else ()
         if self._thought:
             self._close_thought()
-        if (call := part.get("functionCall")) is not None:
-            layout.append(call_mark(without(part, "functionCall")))
-            self._calls += 1
-            arguments = arguments_text(call.get("args"))
-            return Delta(
-                "tool_call", arguments, self._calls, text_of(call.get("id")), text_of(call["name"])
-            )
+        if (function := part.get("functionCall")) is not None:
+            self._layout.append(call_mark(without(part, "functionCall")))
+            self._needs_break = self._has_text
+            call = self.calls.begin(text_of(function.get("id")), text_of(function["name"]))
+            return self.calls.add(call, arguments_text(function.get("args")))
         if part.get("thought") or "text" not in part:
-            layout.append(kept_whole(part))
-            return Delta("thinking", text) if text else None
+            self._layout.append(kept_whole(part))
+            if without(part, "text", "thought", SIGNATURE):  # such as code that the server ran
+                self._needs_break = self._has_text
+            return (Delta("thinking", text),) if text else ()
+        return self._read_text(text, part)
+
+    def _read_text(self, text: str, part: Block) -> Sequence[Delta]:
+        """Pieces of text join up, except that a signature must go back on the part it came on."""
+        layout, lead = self._layout, ""
+        if text and self._needs_break:
+            layout.append(text_mark(len(BREAK), {}))
+            lead, self._needs_break = BREAK, False
         if len(part) == 1 and layout and "text" in layout[-1] and not layout[-1]["block"]:
             layout[-1]["text"] += len(text)
         elif text or len(part) > 1:
             layout.append(text_mark(len(text), without(part, "text")))
-        return Delta("text", text) if text else None
+        if not text:
+            return ()
+        self._has_text = True
+        return (Delta("text", lead + text),)
 
     def _close_thought(self) -> None:
         self._layout.append(kept_whole({"text": "".join(self._thought), "thought": True}))
@@ -130,9 +145,12 @@ class GeminiReader(Reader):
             return Finish("refusal", f"the prompt was blocked: {self._blocked}")
         if not reason:
             return None
-        # The call of an undeclared tool is there, and the model can be told which tools exist.
-        if reason != "STOP" and not (reason == "UNEXPECTED_TOOL_CALL" and self._calls):
-            return Finish("length" if reason == "MAX_TOKENS" else "filter", reason)
+        if reason != "STOP" and reason not in MALFORMED:
+            return Finish("length" if reason in CUT_BY_LIMIT else "filter", reason)
         if self._thought:
             self._close_thought()
-        return Finish(native=self.native(self._layout))
+        native = self.native(self._layout)
+        # The call of an undeclared tool is there, and the model can be told which tools exist.
+        if reason == "STOP" or (reason == "UNEXPECTED_TOOL_CALL" and self.calls.all):
+            return Finish(native=native)
+        return Finish("malformed", f"it, or a call in it, could not be read ({reason})", native)

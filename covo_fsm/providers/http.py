@@ -1,45 +1,36 @@
 """The one HTTP layer under every provider. httpx is imported at the first request."""
 
-import asyncio
-import json
 import sys
-import time
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from contextlib import aclosing, suppress
-from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, ClassVar
 
 from covo_fsm._support.fresh import Source
 from covo_fsm._support.json import well_formed
-from covo_fsm._support.threads import wait_out
 from covo_fsm.errors import ProviderError, TransportError, UsageError
 from covo_fsm.messages import Message
 from covo_fsm.model import ModelRequest, ReplyItem
 from covo_fsm.providers.endpoint import Endpoint, checked_headers
-from covo_fsm.providers.failures import Failed, error_in, excerpt, provider_error
+from covo_fsm.providers.exchange import ClientExchange, Exchange, PoolExchange
+from covo_fsm.providers.failures import Failed, error_in, provider_error
 from covo_fsm.providers.families import family_of
 from covo_fsm.providers.protocol import Wire
-from covo_fsm.providers.reader import NONSENSE, Reader
-from covo_fsm.providers.sse import EventStream
+from covo_fsm.providers.reader import Unreadable
+from covo_fsm.providers.watchdog import Watchdog
 
 if TYPE_CHECKING:
     import httpx
 
-MAX_STREAM_BYTES = 256 * 2**20
-MAX_ERROR_BYTES = 2**20
-LONGEST_REPLY = 3600.0  # seconds, for a server that sends keep-alives for ever
+    from covo_fsm.providers.connections import Route
+
 CONNECT_TIMEOUT = 10.0
-WAIT_FOR_CLOSE = 0.25  # after a stream's last word, so that its connection can be used again
-
-
-class Unreadable(Exception):
-    """A reply that is not of the protocol."""
 
 
 class HttpProvider:
     """A model behind an HTTP API.
 
-    `timeout` is the longest silence, in seconds. An `http_client` stays yours to close.
+    `timeout` is the longest wait for content, in seconds. An `http_client` stays yours to close.
     """
 
     wire_class: ClassVar[type[Wire]]
@@ -77,7 +68,7 @@ class HttpProvider:
         self._client = http_client
         self._extra_headers = checked_headers(headers or {})
         self._timeout = timeout
-        self._prepared: dict[str, tuple[httpx.URL, httpx.Headers, Any]] = {}  # for the last key
+        self._prepared: dict[str, tuple[httpx.URL, httpx.Headers]] = {}  # for the last key
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r}, base_url={self._endpoint.address!r})"
@@ -107,102 +98,55 @@ class HttpProvider:
             raise UsageError(f"real model requests are forbidden here, and {self!r} was asked")
         body = self._wire.body(request)
         reader = self._wire.reader(self._wire.origin)
-        key = await self._endpoint.key(required=not self._extra_headers)
-        pool = response = None
-        try:
-            url, headers, route = self._prepared.get(key) or self._prepare(key)
-            if self._client is None:
-                from covo_fsm.providers.connections import acquire
-
-                pool = await acquire(self, route)
-            response = await self._send(url, headers, body, pool and pool.transport)
-            if pool is not None and response.headers.get("server") == "llama.cpp":
-                pool.retire()  # it offers to keep the connection, and then hangs up
-            async with aclosing(_chunks(response)) as chunks:
-                if response.status_code != 200:
-                    raise Failed(error_in(await _gather(chunks, MAX_ERROR_BYTES)))
-                events, size = EventStream(), 0
-                longest = max(LONGEST_REPLY, self._timeout)
-                deadline = time.monotonic() + longest
-                async for chunk in chunks:
-                    size += len(chunk)
-                    if size > MAX_STREAM_BYTES or time.monotonic() > deadline:
-                        raise _endless(size, longest)
-                    for data in events.feed(chunk):
-                        try:
-                            items = reader.event(data)
-                        except NONSENSE as error:
-                            raise Unreadable(f"{error}, in: {excerpt(data)}") from None
-                        for item in items:
+        key = ""
+        async with aclosing(await self._exchange()) as exchange:
+            try:
+                with Watchdog(self._timeout) as watchdog:
+                    key = await self._endpoint.key(required=not self._extra_headers)
+                    url, headers = self._prepared.get(key) or self._prepare(key)
+                    response = await exchange.send(url, headers, body, CONNECT_TIMEOUT)
+                    if response.status_code != 200:
+                        watchdog.pause()  # even with no body, the status says enough
+                        raise Failed(error_in(await exchange.rest(self._timeout)))
+                    async for chunk in exchange.chunks:
+                        watchdog.pause()
+                        for item in reader.feed(chunk):
                             yield item
                         if reader.done:
+                            await exchange.rest()
                             break
-                    if reader.done:
-                        await _drain(chunks)
-                        break
-                else:
-                    for item in _last_items(reader, *events.end()):
-                        yield item
-            try:
-                finish = reader.finish()
-            except NONSENSE as error:
-                raise Unreadable(str(error)) from None
-            if finish:
-                yield finish
-            return
-        except (ProviderError, UsageError):
-            raise
-        except Exception as error:
-            failure = self._failure(error, response, key)
-        finally:
-            if pool is not None:
-                try:
-                    await _close(response)  # aiohttp lets go of the socket before it first waits
-                finally:
-                    await pool.release()
-            elif response is not None and not response.is_closed:
-                # If httpx is cancelled as it closes a response, the socket stays open for good.
-                await wait_out(asyncio.create_task(_close(response)))
-                await asyncio.sleep(0)  # where a cancellation that was put off strikes
+                        watchdog.resume(reader.had_content, reader.events.mid_event)
+                for item in reader.end():
+                    yield item
+                return
+            except (ProviderError, UsageError):
+                raise
+            except Exception as error:
+                failure = self._failure(error, exchange.response, key)
         raise failure  # out here, it has no link to an exception that holds the request's headers
 
-    def _prepare(self, key: str) -> "tuple[httpx.URL, httpx.Headers, Any]":
+    async def _exchange(self) -> Exchange:
+        if self._client is not None:
+            return ClientExchange(self._client)
+        from covo_fsm.providers.connections import acquire
+
+        return PoolExchange(await acquire(self, self._route))
+
+    @cached_property
+    def _route(self) -> "Route":
+        from covo_fsm.providers.connections import route_to
+
+        return route_to(self._endpoint.address)
+
+    def _prepare(self, key: str) -> "tuple[httpx.URL, httpx.Headers]":
         import httpx
 
-        url, route = self._endpoint.url(*self._wire.path()), None
-        if self._client is None:
-            from covo_fsm.providers.connections import route_to
-
-            route = route_to(url)
+        url = self._endpoint.url(*self._wire.path())
         headers = {"content-type": "application/json", "user-agent": "covo-fsm"}
         headers |= {"accept-encoding": "identity"} | self._wire.headers(key, self._extra_headers)
-        prepared = httpx.URL(url), httpx.Headers(headers), route
+        prepared = httpx.URL(url), httpx.Headers(headers)
         self._prepared = {key: prepared}
         return prepared
-
-    async def _send(
-        self, url: "httpx.URL", headers: "httpx.Headers", body: bytes, transport: Any
-    ) -> "httpx.Response":
-        import httpx
-
-        silence = self._timeout
-        timeout = {"connect": min(CONNECT_TIMEOUT, silence), "read": silence, "write": silence}
-        if self._client is None:  # a client would add only cookies and redirects, at a cost
-            # Given as a stream, the body spares httpx working out headers that aiohttp sets anyway.
-            request = httpx.Request(
-                "POST",
-                url,
-                headers=headers,
-                stream=httpx.ByteStream(body),
-                extensions={"timeout": timeout},
-            )
-            request.read()
-            response: httpx.Response = await transport.handle_async_request(request)
-            return response
-        request = self._client.build_request(
-            "POST", url, headers=headers, content=body, timeout=httpx.Timeout(silence, **timeout)
-        )
-        return await self._client.send(request, stream=True, follow_redirects=False)
 
     def _failure(
         self, error: Exception, response: "httpx.Response | None", key: str
@@ -220,7 +164,7 @@ class HttpProvider:
                 hint=f"check that base_url is a server of the {self._wire.name} protocol",
             )
         hint = "check base_url, and that the server is running" if response is None else ""
-        if untrusted := "CERTIFICATE_VERIFY_FAILED" in text:
+        if untrusted := ("CERTIFICATE_VERIFY_FAILED" in text or "SSLCertVerification" in text):
             hint = "check base_url; to trust a private authority, set SSL_CERT_FILE"
         return TransportError(
             f"the request to {address} failed: {type(error).__name__}: {text}".removesuffix(": "),
@@ -234,57 +178,3 @@ class HttpProvider:
         for secret in [key] * (len(key) > 3) + [s for s in others + words if len(s) > 11]:
             text = text.replace(secret, "[redacted]")
         return well_formed(text)
-
-
-def _chunks(response: "httpx.Response") -> Any:
-    """The body. Unless it is compressed, the layers that httpx puts over it would do nothing."""
-    plain = "content-encoding" not in response.headers and not response.is_stream_consumed
-    chunks = aiter(response.stream) if plain else None  # type: ignore[arg-type]
-    return chunks if hasattr(chunks, "aclose") else response.aiter_bytes()
-
-
-async def _close(response: "httpx.Response | None") -> None:
-    if response is not None:
-        with suppress(Exception):
-            await response.aclose()
-
-
-async def _gather(chunks: AsyncIterator[bytes], limit: int) -> bytes:
-    body = bytearray()
-    with suppress(Exception):  # the status says enough
-        async for chunk in chunks:
-            body += chunk
-            if len(body) > limit:
-                break
-    return bytes(body)
-
-
-async def _drain(chunks: AsyncIterator[bytes]) -> None:
-    with suppress(Exception):
-        async with asyncio.timeout(WAIT_FOR_CLOSE):
-            await _gather(chunks, MAX_ERROR_BYTES)
-
-
-def _endless(size: int, seconds: float) -> ProviderError:
-    limit = f"{MAX_STREAM_BYTES} bytes" if size > MAX_STREAM_BYTES else f"{seconds:g} s"
-    return ProviderError(f"the reply is over the limit of {limit}")
-
-
-def _last_items(reader: Reader, unended: bytes, stray: bytes) -> list[ReplyItem]:
-    """Read what is left at the end. A reply that was not streamed is all stray text."""
-    items: list[ReplyItem] = []
-    for read, data in ((reader.event, unended), (reader.whole, stray)):
-        try:
-            items += read(data) if data else ()
-        except NONSENSE as error:
-            # An event may have been cut; whether the reply had ended shows next.
-            if data is stray or _is_json(data):
-                raise Unreadable(f"{error}, in: {excerpt(data)}") from None
-    return items
-
-
-def _is_json(data: bytes) -> bool:
-    with suppress(*NONSENSE):
-        json.loads(data)
-        return True
-    return False

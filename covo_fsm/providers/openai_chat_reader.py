@@ -5,20 +5,23 @@ from typing import Any
 
 from msgspec import Struct
 
-from covo_fsm._support.json import parse_bounded
 from covo_fsm.messages import Usage
 from covo_fsm.model import Delta, Finish, FinishReason, ReplyItem
+from covo_fsm.providers.calls import Call
 from covo_fsm.providers.failures import Failed
-from covo_fsm.providers.reader import Count, Reader, arguments_text, decoder
+from covo_fsm.providers.layout import Block, call_mark
+from covo_fsm.providers.reader import NO_CALL, Count, Reader, arguments_text, decoder
 
 FINISH_REASONS: dict[str, FinishReason] = {
     "length": "length",
     "model_length": "length",
     "max_tokens": "length",
+    "model_context_window_exceeded": "length",
     "content_filter": "filter",
     "sensitive": "filter",
     "refusal": "refusal",
 }
+CALL_ENDINGS = ("tool_call", "function_call", "tool_use")  # or with more, such as "malformed_"
 # Endings that mean the server gave up.
 FAILURES = {"error", "abort", "network_error", "insufficient_system_resource"}
 JOINED = ("text", "summary", "signature")  # the fields of a reasoning detail that come in pieces
@@ -77,6 +80,8 @@ class _Groq(Struct, gc=False):
 
 
 class _Chunk(Struct, gc=False):
+    id: Any = None
+    model: Any = None
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
     x_groq: _Groq | None = None
@@ -91,19 +96,19 @@ class ChatReader(Reader):
         super().__init__(origin)
         self._finish_reason = ""
         self._refusal: list[str] = []
-        self._names: list[str] = []  # of the calls, by our own index
-        self._ids: list[str] = []
-        self._arguments: list[list[str]] = []
-        self._latest: dict[int | None, int] = {}  # our index of the call last seen at theirs
-        self._by_id: dict[tuple[int | None, str], int] = {}
+        self._usage: _Usage | None = None
+        self._latest: dict[int | None, Call] = {}  # the call last seen at each of their indexes
+        self._by_id: dict[tuple[int | None, str], Call] = {}
+        self._extra_content: dict[Call, Block] = {}
         self._echo: dict[str, Any] = {}  # what goes back with the message
         self._details: list[dict[str, Any]] = []
 
-    def event(self, data: bytes) -> Sequence[ReplyItem]:
+    def event(self, data: bytes) -> Sequence[ReplyItem] | None:
         if data == b"[DONE]":
             self.done = True
             return ()
-        return self._read(_parse(data), streamed=True)
+        items = self._read(_parse(data), streamed=True)
+        return items if items or self.calls.is_holding else None
 
     def whole(self, body: bytes) -> Sequence[ReplyItem]:
         chunk = _parse(body)
@@ -115,6 +120,8 @@ class ChatReader(Reader):
     def _read(self, chunk: _Chunk, streamed: bool) -> list[ReplyItem]:
         if chunk.error:
             raise Failed(chunk.error)
+        if not (self.response_id and self.model):
+            self.identify(chunk.id, chunk.model)
         items: list[ReplyItem] = []
         for choice in chunk.choices or ():
             if choice.index:  # with n > 1, the first alone is the reply
@@ -126,7 +133,9 @@ class ChatReader(Reader):
             # A later "stop" must not hide that the reply was cut.
             if choice.finish_reason and self._finish_reason not in FINISH_REASONS:
                 self._finish_reason = choice.finish_reason
-        if usage := chunk.usage or (chunk.x_groq and chunk.x_groq.usage):
+        usage = chunk.usage or (chunk.x_groq and chunk.x_groq.usage)
+        if usage and usage != self._usage:
+            self._usage = usage
             items.append(_usage(usage))
         return items
 
@@ -143,7 +152,7 @@ class ChatReader(Reader):
         if piece.extra_content:
             self._echo["extra_content"] = piece.extra_content
         for call in piece.tool_calls or ():
-            items.append(self._read_call(call, streamed))
+            items += self._read_call(call, streamed)
 
     def _read_reasoning(self, piece: _Piece, items: list[ReplyItem], streamed: bool) -> None:
         # OpenRouter sends the same text twice: under `reasoning`, and in the details.
@@ -169,48 +178,40 @@ class ChatReader(Reader):
                 else:
                     raise ValueError(f"the {key} of a reasoning detail is not text")
 
-    def _read_call(self, call: _Call, streamed: bool) -> Delta:
-        function = call.function or call.custom or _Function()
-        name, id = function.name or "", call.id or ""
+    def _read_call(self, piece: _Call, streamed: bool) -> Sequence[Delta]:
+        function = piece.function or piece.custom or _Function()
+        name, id = function.name or "", piece.id or ""
         text = arguments_text(function.input if function.arguments is None else function.arguments)
-        index = self._continued(call, name, text) if streamed else None
-        if index is None:
-            index = len(self._names)
-            self._names.append("")
-            self._ids.append(id)
-            self._arguments.append([])
-        if text:
-            self._arguments[index].append(text)
-        self._latest[call.index] = self._by_id[call.index, id] = index
-        if name != self._names[index]:  # some servers repeat the name, and some send it in parts
-            self._names[index] += name
-            if len(self._names[index]) > LONGEST_NAME:
-                raise ValueError(f"a tool's name is over the limit of {LONGEST_NAME} characters")
-        if call.extra_content:
-            self._echo.setdefault("calls", {})[str(index)] = call.extra_content
-        return Delta("tool_call", text, index, id, self._names[index])
+        latest = self._latest.get(piece.index) if streamed else None
+        if latest and not id and piece.index is not None:
+            id = latest.id
+        call = latest and self._continued(latest, (piece.index, id), name, text)
+        has_news = call is None or bool(text)
+        call = call or self.calls.begin(id, name)
+        self._latest[piece.index] = self._by_id[piece.index, id] = call
+        if name and name != call.name:  # some servers repeat the name, and some send it in parts
+            call.name += name
+            has_news = True
+        if len(call.name) > LONGEST_NAME:
+            raise ValueError(f"a tool's name is over the limit of {LONGEST_NAME} characters")
+        if piece.extra_content:
+            self._extra_content[call] = piece.extra_content
+        return self.calls.add(call, text) if has_news else ()
 
-    def _continued(self, call: _Call, name: str, text: str) -> int | None:
+    def _continued(
+        self, latest: Call, place: tuple[int | None, str], name: str, text: str
+    ) -> Call | None:
         """The call that a piece belongs to, if it begins none. Indexes and ids may both repeat."""
-        index = self._latest.get(call.index)
-        if index is not None and call.id and self._ids[index] not in ("", call.id):
-            return self._by_id.get((call.index, call.id), None if name else index)
-        if index is None or not name or not self._names[index]:
-            return index
-        if name == self._names[index] and (text.lstrip()[:1] != "{" if text else call.id):
-            return index  # the name is only repeated
-        return None if self._is_whole(index) else index
-
-    def _is_whole(self, index: int) -> bool:
-        pieces = self._arguments[index]
-        if not pieces or not pieces[-1].rstrip().endswith("}"):
-            return False
-        pieces[:] = ["".join(pieces)]
-        try:
-            parse_bounded(pieces[0])
-        except ValueError:
-            return False
-        return True
+        id = place[1]
+        if id and latest.id not in ("", id):
+            return self._by_id.get(place, None if name else latest)
+        if not name or not latest.name:
+            return latest
+        if name == latest.name and (text.lstrip()[:1] != "{" if text else id):
+            return latest  # the name is only repeated
+        if latest.had_placeholder and not latest.pieces:  # they were all, unless the id says no
+            return latest if id and name == latest.name else None
+        return None if latest.is_whole() else latest
 
     def finish(self) -> Finish | None:
         if not self.done and not self._finish_reason:
@@ -223,8 +224,16 @@ class ChatReader(Reader):
         ]
         if signed := [d for d in details if "text" not in d or d.get("signature")]:
             self._echo["reasoning_details"] = signed
-        native = self.kept(self._echo) if self._echo else None
-        return Finish(FINISH_REASONS.get(self._finish_reason, "stop"), self._finish_reason, native)
+        marks = [call_mark(self._extra_content.get(call, {})) for call in self.calls.all]
+        marks = self.calls.drop_repeats(marks)
+        if extras := {str(n): mark["block"] for n, mark in enumerate(marks) if mark["block"]}:
+            self._echo["calls"] = extras
+        if self.think_tags.taken:
+            self._echo["think_tags"] = True
+        native, reason = self.kept(self._echo) if self._echo else None, self._finish_reason
+        if not marks and any(word in reason.lower() for word in CALL_ENDINGS):
+            return Finish("malformed", NO_CALL, native)
+        return Finish(FINISH_REASONS.get(reason, "stop"), reason, native)
 
 
 def _continues(last: dict[str, Any], detail: dict[str, Any]) -> bool:

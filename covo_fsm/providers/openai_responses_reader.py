@@ -8,9 +8,10 @@ from msgspec import Struct
 
 from covo_fsm.messages import Usage
 from covo_fsm.model import Delta, DeltaKind, Finish, ReplyItem
+from covo_fsm.providers.calls import Call
 from covo_fsm.providers.failures import Failed
 from covo_fsm.providers.layout import Block, call_mark, kept_whole, text_mark, without
-from covo_fsm.providers.reader import Reader, arguments_text, count, decoder, text_of
+from covo_fsm.providers.reader import BREAK, Reader, arguments_text, count, decoder, text_of
 
 # What each kind of item streams, and the events that bring it.
 KINDS: dict[str, DeltaKind] = {
@@ -28,6 +29,8 @@ ENDINGS = {"response.completed", "response.incomplete", "response.failed"}
 
 
 class _Response(Struct, gc=False):
+    id: Any = None
+    model: Any = None
     status: str | None = None
     output: list[Block] | None = None
     usage: dict[str, Any] | None = None
@@ -53,13 +56,18 @@ _parse_event, _parse_response = decoder(_Event), decoder(_Response)
 class _Item:
     """An output item, and what has been told of it."""
 
-    def __init__(self, index: int, block: Block) -> None:
-        self.index = index
+    def __init__(self, block: Block) -> None:
         self.block = block
         self.kind = KINDS.get(block["type"])
+        self.call: Call | None = None
+        self.lead = ""  # a break after an earlier message
         self.told: list[str] = []
-        self.source = ""
+        self.source = ""  # the one type of event that tells it in pieces
         self.done = False
+        # What follows commentary shows whether it is text or thinking. Until then it is held.
+        self.is_held = self.kind == "text" and block.get("phase") == "commentary"
+        if self.is_held:
+            self.source = "none"
 
 
 class ResponsesReader(Reader):
@@ -67,13 +75,16 @@ class ResponsesReader(Reader):
         super().__init__(origin)
         self._items: list[_Item] = []
         self._by_key: dict[object, _Item] = {}  # by output index, item id and call id
-        self._finish: Finish | None = None
+        self._has_text = False
+        self._ending: tuple[_Response, str] | None = None
 
-    def event(self, data: bytes) -> Sequence[ReplyItem]:
+    def event(self, data: bytes) -> Sequence[ReplyItem] | None:
         if data == b"[DONE]":
-            return ()
+            return None
         event = _parse_event(data)
         if item_type := DELTAS.get(event.type):
+            if not (text := text_of(event.delta)):
+                return None
             item = self._by_key.get(
                 event.item_id if event.output_index is None else event.output_index
             )
@@ -81,19 +92,18 @@ class ResponsesReader(Reader):
                 return ()  # its text will come with the whole item
             # Reasoning may come both summarised and in full. One telling is enough.
             item.source = item.source or event.type
-            if item.source != event.type or not (text := text_of(event.delta)):
-                return ()
-            item.told.append(text)
-            return (Delta(item.kind, text, item.index),)
+            return self._tell(item, text) if item.source == event.type else ()
         if event.type == "error" or event.error:
             raise Failed(event.error or {"message": event.message, "code": event.code})
         if event.type in ("response.output_item.added", "response.output_item.done"):
             return self._read_item(
                 event.item or {}, event.output_index, event.type.endswith("done")
             )
-        if event.type in ENDINGS and event.response:
-            return self._read_response(event.response, event.type.removeprefix("response."))
-        return ()
+        if event.response:
+            if event.type in ENDINGS:
+                return self._read_response(event.response, event.type.removeprefix("response."))
+            self.identify(event.response.id, event.response.model)
+        return None if event.output_index is None else ()  # the work of a server's tool counts
 
     def whole(self, body: bytes) -> Sequence[ReplyItem]:
         response = _parse_response(body)
@@ -109,31 +119,57 @@ class ResponsesReader(Reader):
             if key not in (None, "")
         ]
         item = self._by_key.get(keys[0]) if keys else None
-        deltas = []
+        deltas: list[Delta] = []
         if item is None or item.block["type"] != block["type"]:
-            self._items.append(item := _Item(len(self._items), block))
+            deltas += self._release("text" if block["type"] == "function_call" else "thinking")
+            self._items.append(item := _Item(block))
             if item.kind == "tool_call":
-                call_id, name = text_of(block.get("call_id")), text_of(block["name"])
-                deltas.append(Delta("tool_call", "", item.index, call_id, name))
+                item.call = self.calls.begin(text_of(block.get("call_id")), text_of(block["name"]))
+                deltas += self.calls.add(item.call, "")
         self._by_key.update(dict.fromkeys(keys, item))
         if done and not item.done:
             item.block, item.done = block, True
-            told, whole = "".join(item.told), _content(block)
-            if whole.startswith(told) and item.kind and (rest := whole[len(told) :]):
-                item.told.append(rest)
-                deltas.append(Delta(item.kind, rest, item.index))
-            elif whole and whole != told and item.kind == "tool_call":
-                raise ValueError("a call's arguments differ from those that were streamed")
-            elif whole and whole != told and item.kind == "text" and whole.split() != told.split():
-                raise ValueError("a message's text differs from that which was streamed")
+            deltas += self._tell_rest(item)
         return deltas
+
+    def _release(self, kind: DeltaKind) -> Sequence[Delta]:
+        """Tell held commentary: as text if a call or nothing follows it, and else as thinking."""
+        if not self._items or not (item := self._items[-1]).is_held:
+            return ()
+        item.kind, item.is_held = kind, False
+        return self._tell_rest(item)
+
+    def _tell(self, item: _Item, text: str) -> Sequence[Delta]:
+        assert item.kind
+        item.told.append(text)
+        if item.call:
+            return self.calls.add(item.call, text)
+        if len(item.told) == 1 and item.kind == "text":
+            item.lead, self._has_text = BREAK * self._has_text, True
+            text = item.lead + text
+        return (Delta(item.kind, text),)
+
+    def _tell_rest(self, item: _Item) -> Sequence[Delta]:
+        """Tell what a whole item has beyond its pieces."""
+        if not item.kind or not item.done or item.is_held:
+            return ()
+        whole = _content(item.block)
+        told = "".join(item.call.pieces if item.call else item.told)
+        if whole.startswith(told):
+            return self._tell(item, whole[len(told) :]) if whole != told else ()
+        if whole and item.kind == "tool_call":
+            raise ValueError("a call's arguments differ from those that were streamed")
+        if whole and item.kind == "text" and whole.split() != told.split():
+            raise ValueError("a message's text differs from that which was streamed")
+        return ()
 
     def _read_response(self, response: _Response, status: str) -> list[ReplyItem]:
         if response.status in ("failed", "cancelled"):  # whatever its event is called
             status = response.status
         if response.error or status not in ("completed", "incomplete"):
             raise Failed(response.error or f"the response is {status}")
-        self.done = True
+        self.done, self._ending = True, (response, status)
+        self.identify(response.id, response.model)
         items: list[ReplyItem] = []
         # An item's own `done` counts: its encrypted content differs from the one in here.
         if not self._items or not all(item.done for item in self._items):
@@ -146,6 +182,7 @@ class ResponsesReader(Reader):
                 streamed[block["type"]] -= 1
                 if streamed[block["type"]] < 0 and block["type"] in ("message", "function_call"):
                     items += self._read_item(block, None, done=True)
+        items += self._release("text")
         usage = response.usage or {}
         given, made = (
             usage.get("input_tokens_details") or {},
@@ -153,11 +190,13 @@ class ResponsesReader(Reader):
         )
         counts = usage.get("input_tokens"), usage.get("output_tokens"), given.get("cached_tokens")
         more = given.get("cache_write_tokens"), made.get("reasoning_tokens")
-        self._finish = self._ending(response, "incomplete" in (status, response.status))
         return [*items, Usage(*map(count, (*counts, *more)))]
 
-    def _ending(self, response: _Response, incomplete: bool) -> Finish:
-        if incomplete or any(
+    def finish(self) -> Finish | None:
+        if self._ending is None:
+            return None
+        response, status = self._ending
+        if "incomplete" in (status, response.status) or any(
             item.done and item.block.get("status") == "incomplete" and item.kind
             for item in self._items
         ):
@@ -170,7 +209,7 @@ class ResponsesReader(Reader):
                     if part.get("type") == "refusal":
                         return Finish("refusal", text_of(part.get("refusal")))
                 rest = without(item.block, "type", "role", "content")
-                layout.append(text_mark(sum(map(len, item.told)), rest))
+                layout.append(text_mark(len(item.lead) + sum(map(len, item.told)), rest))
             elif item.kind == "tool_call":
                 layout.append(
                     call_mark(without(item.block, "type", "call_id", "name", "arguments"))
@@ -178,9 +217,6 @@ class ResponsesReader(Reader):
             elif item.done:
                 layout.append(kept_whole(without(item.block)))
         return Finish(native=self.native(layout))
-
-    def finish(self) -> Finish | None:
-        return self._finish
 
 
 def _content(block: Block) -> str:

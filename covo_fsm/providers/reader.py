@@ -1,15 +1,26 @@
 """What the readers of all protocols share. A reader turns bytes into pieces, with no I/O."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Annotated, Any, TypeVar
 
 import msgspec
+from attrs import evolve
 
-from covo_fsm._support.json import dumps, parse_bounded
+from covo_fsm._support.json import dumps, parse_bounded, well_formed
+from covo_fsm.errors import ProviderError
 from covo_fsm.messages import Native
 from covo_fsm.model import Finish, ReplyItem
+from covo_fsm.providers.calls import Calls
+from covo_fsm.providers.failures import excerpt
 from covo_fsm.providers.layout import Layout
+from covo_fsm.providers.sse import EventStream
+from covo_fsm.providers.think_tags import ThinkTags
+
+MAX_STREAM_BYTES = 256 * 2**20
+BREAK = "\n\n"  # between texts that something else stands between, such as a search
+NO_CALL = "it ended as if to call a tool, but held no call that could be read"
 
 # What data of the wrong shape raises.
 NONSENSE = (
@@ -25,20 +36,32 @@ Count = Annotated[int, msgspec.Meta(ge=0, le=2**53)]  # so that sums can be writ
 T = TypeVar("T")
 
 
-class Reader:
-    """Reads one reply. Raises `Failed` at an error object, and anything else at nonsense."""
+class Unreadable(Exception):
+    """A reply that is not of the protocol."""
 
-    done = False
-    """Whether the protocol's last word has been read."""
+
+class Reader:
+    """Reads one reply: `feed` it each chunk until it is `done` or they run out, and then `end` it.
+
+    A protocol writes `event`, `whole` and `finish`. They raise `Failed` at an error object, and
+    any of `NONSENSE` at data of the wrong shape.
+    """
 
     def __init__(self, origin: str) -> None:
         self.origin = origin
+        self.done = False  # the protocol's last word has been read
+        self.had_content = False  # the last chunk had more than keep-alives
+        self.events = EventStream()
+        self.calls = Calls()
+        self.think_tags = ThinkTags()
+        self.response_id = self.model = ""
+        self._size = 0
 
-    def event(self, data: bytes) -> Sequence[ReplyItem]:
-        """Read the data of one server-sent event."""
+    def event(self, data: bytes) -> Sequence[ReplyItem] | None:
+        """Read the data of one server-sent event. `None` is for one that shows no progress."""
         raise NotImplementedError
 
-    def whole(self, body: bytes) -> Sequence[ReplyItem]:
+    def whole(self, body: bytes) -> Sequence[ReplyItem] | None:
         """Read a reply that was not streamed."""
         raise NotImplementedError
 
@@ -46,14 +69,76 @@ class Reader:
         """How the reply ended, or `None` if it has not."""
         raise NotImplementedError
 
+    def feed(self, chunk: bytes) -> Iterator[ReplyItem]:
+        """The pieces that this chunk of the body completes."""
+        self.had_content = False
+        self._size += len(chunk)
+        if self._size > MAX_STREAM_BYTES:
+            raise ProviderError(f"the reply is over the limit of {MAX_STREAM_BYTES} bytes")
+        for data in self.events.feed(chunk):
+            try:
+                items = self.event(data)
+            except NONSENSE as error:
+                raise Unreadable(f"{error}, in: {excerpt(data)}") from None
+            if items is not None:
+                self.had_content = True
+                tags = self.think_tags
+                yield from items if tags.place == "answer" else tags.sort(items)
+            if self.done:
+                break
+
+    def end(self) -> Iterator[ReplyItem]:
+        """The pieces that are left, and the `Finish` if the reply reached it."""
+        if not self.done:
+            yield from self.think_tags.sort(self._read_rest())
+        yield from self.think_tags.end()
+        yield from self.calls.end()
+        try:
+            finish = self.finish()
+        except NONSENSE as error:
+            raise Unreadable(str(error)) from None
+        if finish:
+            yield evolve(finish, response_id=self.response_id, model=self.model)
+
+    def _read_rest(self) -> Iterator[ReplyItem]:
+        """A reply that was not streamed is all stray text."""
+        unended, stray = self.events.end()
+        for read, data in ((self.event, unended), (self.whole, stray)):
+            try:
+                yield from (data and read(data)) or ()
+            except NONSENSE as error:
+                # An event may have been cut; whether the reply had ended shows next.
+                if data is stray or _is_json(data):
+                    raise Unreadable(f"{error}, in: {excerpt(data)}") from None
+
+    def identify(self, response_id: object, model: object) -> None:
+        """Note the reply's id and model, as they were first reported."""
+        if not self.response_id and isinstance(response_id, str):
+            self.response_id = well_formed(response_id)
+        if not self.model and isinstance(model, str):
+            self.model = well_formed(model)
+
     def native(self, layout: Layout) -> Native | None:
         """What to keep of a reply's layout: nothing, if it is just some text and then calls."""
+        layout, thinking = self.calls.drop_repeats(layout), self.think_tags.taken
+        for entry in layout:
+            if "text" in entry:
+                taken = min(thinking, entry["text"])
+                entry["text"] -= taken
+                thinking -= taken
         plain = not any(e["block"] or (n and "text" in e) for n, e in enumerate(layout))
         return None if plain else self.kept(layout)
 
     def kept(self, data: Any) -> Native:
         """Data that is to go back to the provider, just as a store will give it back."""
         return Native(self.origin, parse_bounded(dumps(data).decode()))
+
+
+def _is_json(data: bytes) -> bool:
+    with suppress(*NONSENSE):
+        json.loads(data)
+        return True
+    return False
 
 
 def text_of(value: Any) -> str:

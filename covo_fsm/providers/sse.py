@@ -1,11 +1,15 @@
 """Server-sent events, from bytes that may be split anywhere."""
 
+import re
 from codecs import BOM_UTF8
 
 from covo_fsm.errors import ProviderError
 
 MAX_EVENT_BYTES = 32 * 2**20
 UNUSED_FIELDS = (b":", b"event:", b"id:", b"retry:")
+LEAD = BOM_UTF8 + b" \t"  # the bytes that may come before a line
+# Gateways pass on a comment as data, or send a word of their own.
+KEEP_ALIVE = re.compile(rb':|null$|[\["]?(ping|keep.?alive|heartbeat)\b', re.IGNORECASE)
 
 
 class EventStream:
@@ -14,7 +18,7 @@ class EventStream:
     Lines are split as bytes, so a character is never cut, and U+2028 ends no line.
     """
 
-    __slots__ = ("_after_cr", "_data", "_size", "_stray", "_unended")
+    __slots__ = ("_after_cr", "_data", "_size", "_stray", "_unended", "mid_event")
 
     def __init__(self) -> None:
         self._unended: list[bytes] = []
@@ -22,6 +26,7 @@ class EventStream:
         self._stray: list[bytes] = []
         self._size = 0
         self._after_cr = False
+        self.mid_event = False  # the last chunk only added to an event, or to a whole body
 
     def feed(self, chunk: bytes) -> list[bytes]:
         """The data of the events that this chunk completes."""
@@ -35,9 +40,10 @@ class EventStream:
         if lines and self._unended:
             lines[0] = b"".join([*self._unended, lines[0]])
             self._unended = []
-        if rest is not None:
+        if rest and (self._unended or rest.lstrip(LEAD)):
             self._unended.append(rest)
         events = self._read(lines)
+        self.mid_event = not events and bool(self._unended or self._data or self._stray)
         self._size = 0 if events else self._size + len(chunk)
         if self._size > MAX_EVENT_BYTES:
             raise ProviderError(f"a line or event is over the limit of {MAX_EVENT_BYTES} bytes")
@@ -48,20 +54,21 @@ class EventStream:
         for line in lines:
             if not line:
                 if data:
-                    if event := b"\n".join(data).strip():
-                        events.append(event)
+                    events.append(b"\n".join(data))
                     data.clear()
             elif line.startswith(b"data:"):
-                data.append(line[5:])
-            elif line.startswith(BOM_UTF8):
-                events += self._read([line.lstrip(BOM_UTF8)])
+                value = line[5:].strip()
+                if value.startswith(b"{") or (value and (data or not KEEP_ALIVE.match(value))):
+                    data.append(value)
+            elif line[0] in LEAD:
+                events += self._read([line.lstrip(LEAD)])
             elif not line.startswith(UNUSED_FIELDS):
                 self._stray.append(line)
         return events
 
     def end(self) -> tuple[bytes, bytes]:
         """What is left: the data of an event that lacks its blank line, and text outside events."""
-        line = b"".join(self._unended)
-        cut_in_name = any(name.startswith(line) for name in (b"data:", BOM_UTF8, *UNUSED_FIELDS))
+        line = b"".join(self._unended).lstrip(LEAD)
+        cut_in_name = any(name.startswith(line) for name in (b"data:", *UNUSED_FIELDS))
         last = self._read([b"" if cut_in_name else line, b""])
         return b"".join(last), b"\n".join(self._stray).strip()

@@ -1,6 +1,9 @@
 """A provider's pieces, joined into one reply by the same rules for every provider."""
 
+import re
 from collections.abc import Sequence, Set
+
+from attrs import evolve
 
 from covo_fsm._support.json import well_formed
 from covo_fsm.errors import CutReply, EmptyReply, ProviderError, Refusal, TransportError
@@ -12,6 +15,17 @@ from covo_fsm.tools.reading import read_call
 MAX_CHARACTERS = 32 * 2**20
 MAX_PIECES = 2_000_000
 MAX_CALLS = 10_000
+# How open models begin a call, which a server with the wrong parser leaves in the text.
+CALL_MARKUP = re.compile(
+    r"^[ \t]*(<(\w+:)?(tool_calls?|tool_use|function_calls?)>|<function=|<invoke name="
+    r"|\[TOOL_(CALLS|REQUEST)]|<[|\uff5c](python_tag|tool.call|DSML))",
+    re.MULTILINE,
+)
+BARE_CALL = re.compile(
+    r'(?:```\w*)?[\s\[]*\{\s*(?:"type":\s*"function",\s*)?'
+    r'"name":\s*"([^"]+)",\s*"(?:arguments|parameters)":\s*\{'
+)
+CALL_AS_TEXT = "it writes a tool call as text, so no tool ran. Make a real call, or just answer"
 
 
 class _Call:
@@ -24,10 +38,16 @@ class _Call:
 
 
 class Reply:
-    """One attempt's reply, so far. Call ids are made unique against `taken`, as they arrive."""
+    """One attempt's reply, so far. Call ids are made unique against `taken`, as they arrive.
 
-    def __init__(self, taken: Set[str], offered: Sequence[ToolSpec] = ()) -> None:
+    `offered` are the request's tools. `typed` says that it asked for JSON as the answer.
+    """
+
+    def __init__(
+        self, taken: Set[str], offered: Sequence[ToolSpec] = (), typed: bool = False
+    ) -> None:
         self._offered = offered
+        self._typed = typed
         self.usage = NO_USAGE
         self.finish: Finish | None = None
         self._taken = taken
@@ -80,7 +100,7 @@ class Reply:
         )
 
     def require_whole(self, message: AssistantMessage) -> None:
-        """Law 7: raise unless the reply is a success."""
+        """Raise if the reply failed. If the model can correct it, `finish` becomes `malformed`."""
         if self.finish is None:
             raise TransportError("the stream ended before the reply did", retryable=True)
         reason, detail = self.finish.reason, well_formed(self.finish.detail)
@@ -90,6 +110,19 @@ class Reply:
             raise CutReply(f"the provider cut the reply: {detail or 'content filter'}")
         if reason == "refusal":
             raise Refusal(detail or "the model refused to answer")
-        if reason == "stop" and not message.tool_calls and not message.text.strip():
+        if reason != "stop" or message.tool_calls:
+            return
+        if not (text := message.text.strip()):
             only = ", only thinking" if message.thinking else ""
             raise EmptyReply(f"the reply has no text and no tool call{only}")
+        if self._offered and self._is_call(text):
+            self.finish = evolve(self.finish, reason="malformed", detail=CALL_AS_TEXT)
+
+    def _is_call(self, text: str) -> bool:
+        """Whether text is a call, or ends in one. One that it quotes or explains does not count."""
+        if not text.endswith((">", "]", "}", "```")):
+            return False
+        if markup := CALL_MARKUP.search(text):
+            return text.count("```", 0, markup.start()) % 2 == 0
+        bare = None if self._typed else BARE_CALL.match(text)
+        return bare is not None and any(tool.name == bare[1] for tool in self._offered)

@@ -14,7 +14,8 @@ from tests.providers.mocks import respond
 from tests.support import SHARED, add, record
 
 LONGEST_SEED = 20_000
-SAID = [Say("Grüße 🙂"), TWO_CALLS]
+SAID = [Say("Grüße 🙂"), TWO_CALLS, TWO_CALLS._replace(calls=TWO_CALLS.calls * 2)]
+SAID += [Say("<think>Hmm.</think> So."), Say('<tool_call>{"name": "add"}</tool_call>')]
 SAID += [TWO_CALLS._replace(ending=ending) for ending in ("length", "filter", "refusal")]
 FAILURE = b'{"error": {"message": "no", "type": "api_error", "code": 500, "metadata": {"raw": 1}}}'
 
@@ -141,10 +142,11 @@ def _require_success(protocol, body):
 
 
 def _lines(body):
-    return [line.lstrip(BOM_UTF8) for line in body.splitlines()]
+    return [line.lstrip(BOM_UTF8 + b" \t") for line in body.splitlines()]
 
 
 def _events(body):
     for block in b"\n".join(_lines(body)).split(b"\n\n"):
-        data = b"\n".join(re.findall(rb"(?m)^data:(.*)", block)).strip()
+        lines = (line.strip() for line in re.findall(rb"(?m)^data:(.*)", block))
+        data = b"\n".join(line for line in lines if line and not line.startswith(b":"))
         yield data if data == b"[DONE]" else parsed(data)

@@ -89,7 +89,7 @@ def _anthropic(say):
         deltas = [{"type": "input_json_delta", "partial_json": p} for p in pieces]
         block = {"type": "tool_use", "id": id, "name": name, "input": arguments}
         blocks.append((block, {"input": {}}, deltas))
-    reasons = {"stop": "end_turn", "length": "max_tokens", "filter": "schema_enforcement_failed"}
+    reasons = {"stop": "end_turn", "length": "max_tokens", "filter": "a_new_reason"}
     stop = {"stop_reason": reasons.get(say.ending, say.ending)}
     usage = {"input_tokens": 6, "cache_read_input_tokens": 4, "output_tokens": 1}
     events = [{"type": "message_start", "message": {"content": [], "usage": usage}}]

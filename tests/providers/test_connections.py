@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import socket
 import subprocess
 import sys
 import threading
@@ -10,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import httpx
+import httpx2
 import pytest
 
 from covo_fsm import Agent, ProviderError
@@ -93,9 +95,20 @@ async def test_an_agent_that_closes_does_not_break_another_on_its_provider(serve
         assert (await under_way).output == (await second.run("c")).output == "ok"
 
 
-async def test_a_client_of_the_user_is_used_and_stays_open(serve):
+async def test_our_connections_send_tcp_keepalives(serve, monkeypatch):
+    opened, connect = [], socket.socket.connect
+    monkeypatch.setattr(socket.socket, "connect", lambda s, to: opened.append(s) or connect(s, to))
+    async with agent_of(serve(OK)) as agent:
+        await agent.run("hi")
+        [connection] = opened
+        assert connection.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+        assert connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL) == 60
+
+
+@pytest.mark.parametrize("library", [httpx, httpx2])
+async def test_a_client_of_the_user_is_used_and_stays_open(library, serve):
     server = serve(OK)
-    async with httpx.AsyncClient(headers={"x-mine": "yes"}) as client:
+    async with library.AsyncClient(headers={"x-mine": "yes"}) as client:
         async with agent_of(server, http_client=client) as agent:
             await agent.run("hi")
         assert (await client.get(server.url)).status_code == 200
@@ -127,7 +140,7 @@ async def run_to_the_end(agent):
         await agent.run("hi")
 
 
-@pytest.mark.parametrize("own_client", [False, True])
+@pytest.mark.parametrize("library", [None, httpx, httpx2], ids=["ours", "httpx", "httpx2"])
 @pytest.mark.parametrize(
     ("ending", "body"),
     [
@@ -140,17 +153,14 @@ async def run_to_the_end(agent):
     ],
     ids=["leave", "cancel", "subscriber", "nonsense", "error", "done"],
 )
-async def test_any_ending_closes_the_socket_and_leaves_no_task(ending, body, own_client, serve):
+async def test_any_ending_closes_the_socket_and_leaves_no_task(ending, body, library, serve):
     server, before = serve(stall(body)), asyncio.all_tasks()
     async with (
-        httpx.AsyncClient(verify=False) as client,
-        agent_of(server, http_client=client if own_client else None) as agent,
+        (library or httpx).AsyncClient(verify=False) as client,
+        agent_of(server, http_client=client if library else None) as agent,
     ):
         await ending(agent)
-        left = asyncio.all_tasks() - before
-        if own_client:  # httpx leaves its inner generators for the loop to close
-            left = {task for task in left if "async_generator_athrow" not in repr(task)}
-        assert not left
+        assert asyncio.all_tasks() == before
         await asyncio.to_thread(server.wait_for_hang_up)
         assert asyncio.all_tasks() == before
     assert len(server.requests) == 1

@@ -3,14 +3,17 @@
 import asyncio
 import base64
 import gzip
+import shutil
 import ssl
+import subprocess
+from types import SimpleNamespace
 
 import httpx
 import pytest
 import trustme
 
 from covo_fsm import Agent, ProviderError, TransportError, UsageError
-from covo_fsm.providers import OpenAIChat
+from covo_fsm.providers import OpenAIChat, connections
 from tests.providers.mocks import KEY, OK, delta, piece, sse
 from tests.providers.servers import closed_port, endless, raw, reply, stall, tunnel
 
@@ -64,9 +67,10 @@ async def test_a_redirect_is_explained_and_not_followed(status, own_client, serv
         ("providers.sse.MAX_EVENT_BYTES", 50_000, endless(b"data: ", b"x" * 999)),
         ("providers.sse.MAX_EVENT_BYTES", 50_000, endless(b"", b"data: x\n" * 99)),
         ("providers.sse.MAX_EVENT_BYTES", 50_000, endless(b'{"choices": [', b"{},\n" * 99)),
-        ("providers.http.MAX_STREAM_BYTES", 50_000, endless(b"", sse({}) * 99)),
+        ("providers.reader.MAX_STREAM_BYTES", 50_000, endless(b"", sse({}) * 99)),
         ("runtime.reply.MAX_CHARACTERS", 5000, endless(b"", sse(delta(content="x" * 99)))),
-        ("runtime.reply.MAX_PIECES", 500, endless(b"", sse(piece(None, "", index=0)))),
+        ("runtime.reply.MAX_PIECES", 500, endless(b"", sse(piece(None, " ", index=0)))),
+        ("providers.calls.MAX_HELD", 50, endless(b"", sse(piece("add", '{"a":1}', id="x")))),
         ("runtime.reply.MAX_CALLS", 50, endless(b"", sse(piece("add", "{}")))),
         (
             "providers.openai_chat_reader.LONGEST_NAME",
@@ -84,10 +88,10 @@ async def test_an_endless_reply_meets_a_stated_limit(limit, value, answer, serve
     assert len(server.requests) == 1
 
 
-async def test_endless_keep_alives_meet_the_time_limit(serve, monkeypatch):
-    monkeypatch.setattr("covo_fsm.providers.http.LONGEST_REPLY", 0.1)
+async def test_endless_content_meets_the_time_limit(serve, monkeypatch):
+    monkeypatch.setattr("covo_fsm.providers.watchdog.LONGEST_REPLY", 0.1)
     with pytest.raises(ProviderError, match=r"over the limit of 0\.5 s"):
-        await ask(serve(endless(b"", b":\n")).url, timeout=0.5)
+        await ask(serve(endless(b"", sse(delta(content="a")))).url, timeout=0.5)
 
 
 async def test_an_endless_error_page_gives_its_status(serve):
@@ -130,6 +134,30 @@ def secure(serve, monkeypatch, tmp_path):
 
 async def test_ssl_cert_file_is_trusted(secure):
     assert await ask(secure.url) == "ok"
+
+
+@pytest.mark.parametrize("platform", ["linux", "darwin"])
+async def test_the_systems_certificates_are_trusted(platform, secure, monkeypatch):
+    # OpenSSL takes the system's file from the variable, which is hidden from us alone.
+    monkeypatch.setattr("covo_fsm.providers.connections.os", SimpleNamespace(environ={}))
+    monkeypatch.setattr("covo_fsm.providers.connections.sys", SimpleNamespace(platform=platform))
+    monkeypatch.setattr(connections, "_ssl_context", connections._ssl_context.__wrapped__)
+    assert await ask(secure.url) == "ok"
+    *_, trust = connections.route_to(secure.url)
+    assert type(trust).__module__.startswith("ssl" if platform == "linux" else "truststore")
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
+async def test_ssl_cert_dir_is_trusted(secure, monkeypatch, tmp_path):
+    subprocess.run(["openssl", "rehash", tmp_path], check=True)
+    monkeypatch.delenv("SSL_CERT_FILE")
+    monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path))
+    assert await ask(secure.url) == "ok"
+
+
+async def test_plain_http_loads_no_certificates(serve, monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", "missing.pem")
+    assert await ask(serve(OK).url) == "ok"
 
 
 async def test_an_unknown_certificate_is_refused_with_no_retry(secure, monkeypatch, waits):

@@ -2,14 +2,15 @@
 
 import json
 import random
+import re
 from base64 import b64encode
-from itertools import pairwise
+from itertools import combinations, pairwise
 from typing import NamedTuple
 
 import pytest
 
-from covo_fsm import Agent, CutReply, EmptyReply, MaxTurnsExceeded, ProviderError
-from covo_fsm.providers import Anthropic, Gemini, OpenAIChat, OpenAIResponses
+from covo_fsm import Agent, CutReply, EmptyReply, MaxTurnsExceeded, ProviderError, UserMessage
+from covo_fsm.providers import Anthropic, Gemini, ModelRequest, OpenAIChat, OpenAIResponses
 from tests.providers.mocks import Mock, respond
 from tests.support import SHARED, record, shared
 
@@ -56,6 +57,28 @@ def replaying(case, split=SPLITS["whole"], store=None, **options):
     return mock, Agent(model, max_turns=1, max_retries=0, store=store)
 
 
+# Where a search, or another tool of the server's, stands between texts, and how many times.
+BREAKS = {"c09a-0": 1, "e8d3-0": 1, "2836-0": 1, "a6d7-0": 1, "df2f-0": 1, "0b54-0": 1}
+BREAKS |= {"2016-0": 2, "ca8b-0": 1}
+
+
+def our_reading(name, text):
+    """`expect` is the raw text, joined, and we differ from it in two ways.
+
+    Think tags hold thinking, and a blank line parts the texts around a server's tool.
+    """
+    expect = CASES[name]["expect"]
+    if "think-tags" in CASES[name]["tags"]:
+        thinking, answer = expect["text"].removeprefix("<think>").split("</think>")
+        return expect | {"thinking": thinking, "text": answer.lstrip()}
+    blank_lines = [found.start() for found in re.finditer("\n\n", text)]
+    for breaks in combinations(blank_lines, BREAKS.get(name[-6:], 0)):
+        edges = pairwise([-2, *breaks, len(text)])
+        if "".join(text[start + 2 : end] for start, end in edges) == expect["text"]:
+            return expect | {"text": text}
+    raise AssertionError(f"{text!r} is not {expect['text']!r} with its breaks")
+
+
 async def outcome(run):
     try:
         return await run
@@ -80,6 +103,7 @@ async def test_a_recording_is_read_right(name, split):
         assert {"status": ended.status_code, "message": ended.message} == expect["error"]
         assert end.status == "failed"
         return
+    expect = our_reading(name, end.message.text)
     for kind in ("text", "thinking"):
         updates = [e.delta for e in events if e.type == "message_update" and e.kind == kind]
         assert getattr(end.message, kind) == "".join(updates) == expect[kind]
@@ -97,6 +121,17 @@ async def test_a_recording_is_read_right(name, split):
         assert ended.output == expect["text"]
     else:
         assert (type(ended), end.status) == (EmptyReply, "failed")
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if "error" not in CASES[name]["expect"]])
+async def test_a_reply_has_the_id_and_model_that_were_recorded(name):
+    _, agent = replaying(CASES[name])
+    *_, finish = [item async for item in agent.model.stream(ModelRequest((UserMessage("hi"),)))]
+    objects = objects_in(CASES[name] | {"protocol": ""})
+    first = objects[0] if isinstance(objects, list) else objects
+    first = first.get("message") or first.get("response") or first
+    assert finish.response_id == (first.get("id") or first.get("responseId") or "")
+    assert finish.model == (first.get("model") or first.get("modelVersion") or "")
 
 
 def values_of(keys, data):

@@ -1,0 +1,103 @@
+"""Our sockets, kept within the process's limit on open files, whatever their loop or server."""
+
+import asyncio
+import socket
+import sys
+import threading
+from collections import deque
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any
+from weakref import WeakSet
+
+import aiohttp
+from httpx_aiohttp import AiohttpTransport
+
+from covo_fsm._support.process import PerProcess
+
+# A router forgets a connection that is silent for minutes, as it is while a model thinks.
+# Each system has some of these: seconds until the first probe (twice), between probes, and probes.
+KEEPALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPALIVE": 60, "TCP_KEEPINTVL": 60, "TCP_KEEPCNT": 5}
+IDLE_SECONDS = 5.0  # for which a connection is kept for the next request
+
+
+def most_requests() -> int:
+    """How many may be under way at once. The other files are for idle sockets and the program."""
+    if sys.platform == "win32":
+        return sys.maxsize
+    import resource
+
+    return max(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2 - 32, 1)
+
+
+class Slots:
+    """A semaphore of `most_requests()` for all event loops. Who comes first is served first."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()  # the collector may end a request at any point
+        self._taken = 0
+        self._queue: deque[Future[None]] = deque()
+
+    async def take(self) -> None:
+        with self._lock:
+            if self._taken < most_requests():
+                self._taken += 1
+                return
+            turn: Future[None] = Future()
+            self._queue.append(turn)
+        try:
+            await asyncio.wrap_future(turn)
+        except BaseException:
+            if not turn.cancel():  # the slot had just been handed over
+                self.give_back()
+            raise
+
+    def give_back(self) -> None:
+        with self._lock:
+            while self._queue:
+                turn = self._queue.popleft()
+                if turn.set_running_or_notify_cancel():
+                    turn.set_result(None)
+                    return
+            self._taken -= 1
+
+
+slots = PerProcess(Slots)
+_idle: PerProcess[WeakSet[object]] = PerProcess(WeakSet)
+
+
+class _Connector(aiohttp.TCPConnector):
+    async def connect(self, *args: Any, **kwargs: Any) -> aiohttp.connector.Connection:
+        connection = await super().connect(*args, **kwargs)
+        protocol, transport, idle = connection.protocol, connection.transport, _idle.value
+        if transport is None:  # lost already, as the request will find
+            return connection
+        if protocol in idle:
+            idle.discard(protocol)
+        else:
+            _keep_alive(transport.get_extra_info("socket"))
+
+        def keep_or_close() -> None:
+            if len(idle) < most_requests() // 2:
+                idle.add(protocol)
+            else:
+                transport.close()
+
+        connection.add_callback(keep_or_close)
+        return connection
+
+
+def _keep_alive(connected: socket.socket) -> None:
+    with suppress(OSError):
+        connected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in KEEPALIVE.items():
+            if hasattr(socket, name):
+                connected.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
+class Transport(AiohttpTransport):
+    """aiohttp's transport, on these sockets."""
+
+    def get_client(self) -> aiohttp.ClientSession:
+        connector = _Connector(limit=0, keepalive_timeout=IDLE_SECONDS)
+        return aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
