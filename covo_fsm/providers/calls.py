@@ -66,7 +66,7 @@ class Calls:
         if not call.pieces:
             if text.strip() in PLACEHOLDERS:
                 call.had_placeholder, text = True, ""
-        elif call.surplus or (text.lstrip().startswith("{") and call.is_whole()):
+        elif call.surplus or ("{" in text and text.lstrip()[0] == "{" and call.is_whole()):
             call.surplus.append(text)
             self.is_holding = True
             return ()

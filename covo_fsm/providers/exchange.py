@@ -63,7 +63,7 @@ class Exchange:
 
 
 class ClientExchange(Exchange):
-    """On a user's client, which may be httpx2's: so it is given none of httpx's types."""
+    """On a user's client, which may be httpx2's: so it is given no headers of httpx's type."""
 
     def __init__(self, client: "httpx.AsyncClient") -> None:
         self._client = client
@@ -73,7 +73,7 @@ class ClientExchange(Exchange):
     ) -> "httpx.Response":
         timeout = connect_timeout, None, None, None
         request = self._client.build_request(
-            "POST", str(url), headers=headers.raw, content=body, timeout=timeout
+            "POST", url, headers=headers.raw, content=body, timeout=timeout
         )
         return self._opened(await self._client.send(request, stream=True, follow_redirects=False))
 

@@ -144,7 +144,8 @@ class HttpProvider:
         url = self._endpoint.url(*self._wire.path())
         headers = {"content-type": "application/json", "user-agent": "covo-fsm"}
         headers |= {"accept-encoding": "identity"} | self._wire.headers(key, self._extra_headers)
-        prepared = httpx.URL(url), httpx.Headers(headers)
+        url_type = type(self._client.base_url) if self._client else httpx.URL  # or httpx2's
+        prepared = url_type(url), httpx.Headers(headers)
         self._prepared = {key: prepared}
         return prepared
 

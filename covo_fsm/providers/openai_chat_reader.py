@@ -183,6 +183,8 @@ class ChatReader(Reader):
         name, id = function.name or "", piece.id or ""
         text = arguments_text(function.input if function.arguments is None else function.arguments)
         latest = self._latest.get(piece.index) if streamed else None
+        if latest and not (name or id or piece.extra_content):  # as nearly every piece
+            return self.calls.add(latest, text) if text else ()
         if latest and not id and piece.index is not None:
             id = latest.id
         call = latest and self._continued(latest, (piece.index, id), name, text)

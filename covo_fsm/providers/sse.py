@@ -7,6 +7,7 @@ from covo_fsm.errors import ProviderError
 
 MAX_EVENT_BYTES = 32 * 2**20
 UNUSED_FIELDS = (b":", b"event:", b"id:", b"retry:")
+CR, LF, BRACE = b"\r\n{"
 LEAD = BOM_UTF8 + b" \t"  # the bytes that may come before a line
 # Gateways pass on a comment as data, or send a word of their own.
 KEEP_ALIVE = re.compile(rb':|null$|[\["]?(ping|keep.?alive|heartbeat)\b', re.IGNORECASE)
@@ -32,12 +33,16 @@ class EventStream:
         """The data of the events that this chunk completes."""
         if not chunk:
             return []
-        if self._after_cr:
-            chunk = chunk.removeprefix(b"\n")
-        self._after_cr = chunk.endswith(b"\r")
-        lines = chunk.splitlines()
-        rest = lines.pop() if lines and not chunk.endswith((b"\n", b"\r")) else None
-        if lines and self._unended:
+        lines, last = chunk.splitlines(), chunk[-1]
+        if self._after_cr and chunk[0] == LF:
+            del lines[0]
+        self._after_cr = last == CR
+        is_one_event = len(lines) == 2 and not lines[1] and chunk[:7] == b"data: {"
+        if is_one_event and not (self._unended or self._data):  # as most chunks are
+            self._size, self.mid_event = 0, False
+            return [lines[0][6:]]
+        rest = None if last in (LF, CR) else lines.pop()
+        if self._unended and lines:
             lines[0] = b"".join([*self._unended, lines[0]])
             self._unended = []
         if rest and (self._unended or rest.lstrip(LEAD)):
@@ -56,9 +61,9 @@ class EventStream:
                 if data:
                     events.append(b"\n".join(data))
                     data.clear()
-            elif line.startswith(b"data:"):
+            elif line[:5] == b"data:":
                 value = line[5:].strip()
-                if value.startswith(b"{") or (value and (data or not KEEP_ALIVE.match(value))):
+                if value and (value[0] == BRACE or data or not KEEP_ALIVE.match(value)):
                     data.append(value)
             elif line[0] in LEAD:
                 events += self._read([line.lstrip(LEAD)])

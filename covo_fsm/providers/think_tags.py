@@ -21,8 +21,10 @@ class ThinkTags:
         for item in items:
             if type(item) is Delta and item.kind == "text":
                 yield from self._sort_text(item.text)
-            else:
-                yield item
+                continue
+            if type(item) is Delta and item.kind == "tool_call" and not self.taken:
+                self.place = "answer"
+            yield item
 
     def _sort_text(self, text: str) -> Iterator[Delta]:
         self.taken += len(text)

@@ -303,7 +303,7 @@ async def test_commentary_goes_back_as_it_came():
 async def test_anthropics_texts_around_a_search_are_parted_and_go_back_as_they_came():
     search = {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {}}
     blocks = [{"type": "text", "text": text} for text in ("Looking.", "It is ", "blue.")]
-    blocks.insert(1, search)
+    blocks[1:1] = search, {"type": "web_search_tool_result", "tool_use_id": "s", "content": []}
     output, [turn] = await sent_back("anthropic", {"content": blocks, "stop_reason": "end_turn"})
     assert (output, turn["content"]) == ("Looking.\n\nIt is blue.", blocks)
 
