@@ -43,10 +43,11 @@ class Watchdog:
         """Go on counting, after a chunk. Part of an event counts until it proves a keep-alive."""
         now = self._loop.time()
         if had_content:
-            self._content_at = now
-        self._heard_at = now if mid_event else self._content_at
-        if now - self._heard_at > self._seconds:
-            raise self._timeout()
+            self._content_at = self._heard_at = now
+        else:
+            self._heard_at = now if mid_event else self._content_at
+            if now - self._heard_at > self._seconds:
+                raise self._timeout()
         if now > self._ends_at:
             raise ProviderError(f"the reply is over the limit of {self._longest:g} s")
         self._waiter = asyncio.current_task(self._loop)
