@@ -91,10 +91,23 @@ from covo_fsm.messages import (
     UserMessage,
 )
 from covo_fsm.model import ModelRequest, ModelSettings, Provider
-from covo_fsm.result import Approve, PendingCall, Reject, Resumption, RunResult, SessionView, Status
+from covo_fsm.result import (
+    Approve,
+    Decision,
+    PendingCall,
+    Reject,
+    Resumption,
+    RunResult,
+    SessionView,
+    Status,
+)
+from covo_fsm.runtime.config import Config
 from covo_fsm.runtime.handles import DetachedRun, StreamedRun
+from covo_fsm.runtime.subagent import AgentTool
 from covo_fsm.sessions.store import Store
-from covo_fsm.tools.definition import Tool, tool
+from covo_fsm.tools.collection import Tools
+from covo_fsm.tools.definition import Tool, ToolOptions, tool
+from covo_fsm.tools.results import UnfaithfulResult
 
 __all__ = [
     "Agent",
@@ -102,6 +115,7 @@ __all__ = [
     "AgentEnd",
     "AgentEvent",
     "AgentStart",
+    "AgentTool",
     "ApprovalRequired",
     "Approve",
     "AssistantMessage",
@@ -109,10 +123,12 @@ __all__ = [
     "BaseLifecycleHook",
     "BatchContext",
     "CallNext",
+    "Config",
     "ContextOverflow",
     "CovoError",
     "Custom",
     "CutReply",
+    "Decision",
     "Deny",
     "DetachedRun",
     "EmptyReply",
@@ -176,16 +192,19 @@ __all__ = [
     "ToolExecutionStart",
     "ToolExecutionUpdate",
     "ToolHook",
+    "ToolOptions",
     "ToolPaused",
     "ToolProvider",
     "ToolResult",
     "ToolSkipped",
     "ToolTimeout",
+    "Tools",
     "TransformContextProvider",
     "TransportError",
     "TurnContext",
     "TurnEnd",
     "TurnStart",
+    "UnfaithfulResult",
     "UnsupportedContent",
     "Usage",
     "UsageError",

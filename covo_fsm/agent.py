@@ -1,5 +1,6 @@
 """`Agent`: the facade that applications use."""
 
+import copy
 from collections.abc import (
     AsyncIterator,
     Awaitable,
@@ -12,70 +13,75 @@ from collections.abc import (
 from contextlib import asynccontextmanager, contextmanager
 from typing import TYPE_CHECKING, Any, Generic, Self, Unpack
 
-from typing_extensions import TypedDict, TypeVar
+import attrs
+from typing_extensions import TypeVar
 
+from covo_fsm._support.log import log
 from covo_fsm.errors import UsageError
-from covo_fsm.hooks.chain import LifecycleChain, log, require_takes
 from covo_fsm.hooks.contexts import Deps, RunContext
 from covo_fsm.hooks.extensions import Extension, Middleware
+from covo_fsm.hooks.host import Host
 from covo_fsm.hooks.lifecycle import LifecycleHook
-from covo_fsm.machine.events import Entry
+from covo_fsm.machine.events import Custom
 from covo_fsm.machine.lifecycle import Handler
-from covo_fsm.messages import Message, Prompt
+from covo_fsm.messages import Message, Prompt, ToolCall
 from covo_fsm.model import ModelSettings, Provider
-from covo_fsm.providers.names import resolve
+from covo_fsm.options import InputOptions, Model, RunOptions, StreamOptions, config_fields
 from covo_fsm.result import Decision, Output, PendingCall, RunResult, SessionView
-from covo_fsm.runtime.bridge import Bridge, call_sync
-from covo_fsm.runtime.handles import DetachedRun, Run, StreamedRun
-from covo_fsm.runtime.launcher import Launcher, Order
-from covo_fsm.runtime.parts import Parts, functions
-from covo_fsm.runtime.registry import Registry
-from covo_fsm.runtime.state import Config
-from covo_fsm.runtime.subagent import subagent
+from covo_fsm.runtime.bridge import Bridge, call_sync, sync_twin
+from covo_fsm.runtime.config import Config
+from covo_fsm.runtime.decisions import decided_calls
+from covo_fsm.runtime.handles import DetachedRun, Handle, StreamedRun
+from covo_fsm.runtime.opening import Family, Opener
+from covo_fsm.runtime.runs import Runs
+from covo_fsm.runtime.starting import checked_input, take_session
+from covo_fsm.runtime.subagent import AgentTool
 from covo_fsm.runtime.sync_handles import SyncDetachedRun, SyncStreamedRun
+from covo_fsm.sessions import Record, export_session, import_session
 from covo_fsm.sessions.session import Session, check_session_id
 from covo_fsm.sessions.store import Store
-from covo_fsm.stores.memory import MemoryStore
-from covo_fsm.tools.definition import Tool, ToolOptions, tool
-from covo_fsm.tools.executor import Toolbox
-from covo_fsm.tools.output import OutputShape
+from covo_fsm.tools.collection import Tools
+from covo_fsm.tools.definition import Tool, ToolOptions
+from covo_fsm.tools.reading import read_call
+from covo_fsm.tools.threads import note_interrupt
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
 
 T = TypeVar("T", default=str)
-H = TypeVar("H", bound=Run[Any])
-Model = Provider | str | Sequence[Provider | str]
+H = TypeVar("H", bound=Handle[Any])
 Edit = Callable[[RunContext[Deps]], Sequence[Message] | Awaitable[Sequence[Message] | None] | None]
-
-
-class RunOptions(TypedDict, Generic[Deps], total=False):
-    """What any run takes. `settings` are laid over the agent's own."""
-
-    deps: Deps
-    model: Model | None
-    settings: ModelSettings | None
-    store: Store | None
-
-
-class InputOptions(RunOptions[Deps], total=False):
-    """The same, and the conversation: a session that we keep, or a history that you do."""
-
-    session_id: str | None
-    prompt_id: str | None
-    history: Sequence[Message] | None
-
-
-class StreamOptions(InputOptions[Deps], total=False):
-    """The same, and the decisions that make the run a `resume`."""
-
-    decisions: Mapping[str, Decision] | None
 
 
 class Agent(Generic[Deps, Output]):
     """A model, tools and hooks. Safe to share between runs, threads and event loops.
 
     Each call that waits has a `_sync` twin, which also works inside a running event loop.
+
+    Args:
+        model: A provider, a "VENDOR:MODEL" string, or a list of those to fail over through.
+        system_prompt: Text, or a function of the context that is called each turn.
+        tools: Tools, or plain functions to make into tools.
+        extensions: Objects that add tools, hooks and more. They open and close with the agent.
+        hooks: Lifecycle hooks, whose guards run in this order.
+        middleware: Functions of `(context, call_next)` around every tool. The first is outermost.
+        store: Where sessions are kept. By default, in this process's memory.
+        settings: The options of each model request.
+        output_type: The type of the answer.
+        validate_output: A function of the answer, which raises `Deny` to have it corrected.
+        max_turns: How often one run may ask the model.
+        max_retries: How often a failed request is sent again.
+        max_corrections: How often in a row the model may correct a rejected or empty reply.
+        max_parallel_tools: How many calls of one reply may overlap. 1 runs them all in order.
+        tool_timeout: Seconds, for tools with no timeout of their own.
+        tools_on_calling_thread: Whether a `_sync` call runs sync tools on its own thread.
+
+    Attributes:
+        config: Those arguments, checked and frozen, without what the extensions add.
+        forced_model: If set, every run asks this model. `covo_fsm.testing.use_model` sets it.
+
+    Raises:
+        UsageError: An argument cannot work.
     """
 
     def __init__(
@@ -98,55 +104,70 @@ class Agent(Generic[Deps, Output]):
         tool_timeout: float | None = None,
         tools_on_calling_thread: bool = False,
     ) -> None:
-        if validate_output is not None:
-            require_takes(validate_output, 1, "validate_output, a function of the output,")
-        if not isinstance(system_prompt, str | None):
-            require_takes(system_prompt, 1, "system_prompt, unless it is text,")
-        if isinstance(store, type) or not isinstance(store, Store | None):
-            raise UsageError(f"store must be a Store, such as SQLiteStore(path): {store!r:.60}")
-        if tool_timeout is not None and not tool_timeout > 0:
-            raise UsageError(f"tool_timeout is a number of seconds above 0, not {tool_timeout!r}")
-        self.models = _resolved(model)
-        self._forced_model: Provider | None = None  # by `covo_fsm.testing.use_model`
-        self.store = MemoryStore() if store is None else store
-        self.settings = _checked_settings(settings or ModelSettings())
-        own_tools, own_middleware = (
-            functions(tools, "tools"),
-            functions(middleware, "middleware", 2),
-        )
-        own_hooks = _listed(hooks, "hooks")
+        options = {name: value for name, value in locals().items() if name != "self"}
+        self.forced_model: Provider | None = None
+        self._set_up(Config(**config_fields(**options)), Family())
 
-        def own_parts() -> Parts:
-            toolbox = Toolbox(tool_timeout, tools_on_calling_thread)
-            toolbox.add(own_tools)
-            toolbox.middleware += own_middleware
-            return Parts(toolbox, LifecycleChain(own_hooks), system_prompt)
+    def _set_up(self, config: Config, family: Family) -> None:
+        self.config = config
+        self._runs = Runs()
+        self._opener = Opener(config, family, self._runs.is_busy)
 
-        output = None if output_type in (str, None) else OutputShape(output_type)
-        limits = max_turns, max_retries, max_corrections, max_parallel_tools
-        config = Config(self.store, *limits, output, validate_output)
-        self._registry = Registry(_listed(extensions, "extensions"), own_parts)
-        # For the conformance kit, which builds the same agent around a scripted model.
-        self._recipe: dict[str, Any] = {
-            "system_prompt": system_prompt,
-            "tools": own_tools,
-            "extensions": self._registry.extensions,
-            "hooks": own_hooks,
-            "middleware": own_middleware,
-            "settings": settings,
-            "output_type": output_type,
-            "validate_output": validate_output,
-            "max_turns": max_turns,
-            "max_corrections": max_corrections,
-            "max_parallel_tools": max_parallel_tools,
-            "tool_timeout": tool_timeout,
-        }
-        self._launcher = Launcher(config, self._registry)
+    def evolve(self, **changes: Any) -> "Agent[Any, Any]":
+        """A copy of this agent, with other values for some of its arguments.
+
+        It shares what is not changed, the store and open extensions too. Its runs and subscribers
+        are its own, and it has none to begin with.
+        """
+        other = copy.copy(self)
+        other._set_up(attrs.evolve(self.config, **config_fields(**changes)), self._opener.family)
+        return other
+
+    # What it is made of
+
+    @property
+    def models(self) -> tuple[Provider, ...]:
+        """The models, in the order of failover."""
+        return self.config.models
 
     @property
     def model(self) -> Provider | None:
-        """The model that is asked first. `models` has them all, in the order of failover."""
+        """The model that is asked first."""
         return next(iter(self.models), None)
+
+    @property
+    def store(self) -> Store:
+        """Where sessions are kept."""
+        return self.config.store
+
+    @property
+    def settings(self) -> ModelSettings:
+        """The options of each model request."""
+        return self.config.settings
+
+    @property
+    def extensions(self) -> tuple[Extension, ...]:
+        """The extensions, in order."""
+        return self.config.extensions
+
+    @property
+    def tools(self) -> Tools:
+        """The agent's own tools, and those of each extension that has been opened."""
+        return (self._opener.opened or self._opener.so_far).tools
+
+    async def reachable_tools(self) -> list[Tool]:
+        """The tools of this agent and of its sub-agents, at any depth. It opens them all."""
+        agents: list[Agent[Any, Any]] = [self]
+        tools: list[Tool] = []
+        for agent in agents:
+            own = (await agent._opener.open(agent, partly=True)).tools
+            tools += own
+            agents += {t.agent for t in own if isinstance(t, AgentTool)}.difference(agents)
+        return tools
+
+    async def hook_names(self) -> dict[str, tuple[str, ...]]:
+        """Who runs at each guard and callback of the table, in order; and the middleware."""
+        return (await self._opener.open(self)).hook_names()
 
     # Opening and closing
 
@@ -164,7 +185,8 @@ class Agent(Generic[Deps, Output]):
         return await agent.__aenter__()
 
     async def __aenter__(self) -> Self:
-        await self._registry.open(self)
+        self._opener.will_be_closed = True
+        await self._opener.open(self)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -177,11 +199,14 @@ class Agent(Generic[Deps, Output]):
         self.close()
 
     async def aclose(self) -> None:
-        """Cancel the runs under way, dispose of the extensions, and close idle connections."""
-        self._registry.closed = True
+        """Stop the runs under way, dispose of the extensions, and close idle connections.
+
+        Sync tools that are running get up to ten seconds to finish, and their results are stored.
+        """
+        self._opener.is_closed = True
         errors: list[BaseException] = []
         closers = [getattr(part, "aclose", None) for part in (*self.models, self.store)]
-        for step in filter(None, [self._launcher.cancel_all, self._registry.close, *closers]):
+        for step in filter(None, [self._runs.close, self._opener.close, *closers]):
             try:
                 errors += await step() or ()
             except BaseException as error:
@@ -191,10 +216,6 @@ class Agent(Generic[Deps, Output]):
             log.error("a further error while closing an agent", exc_info=further)
         if errors:
             raise errors[0]
-
-    def close(self) -> None:
-        """The sync twin of `aclose`."""
-        call_sync(self.aclose())
 
     # Runs
 
@@ -220,12 +241,25 @@ class Agent(Generic[Deps, Output]):
         given = {"session_id": session_id, "decisions": {} if decisions is None else decisions}
         return await self._to_end(None, {**options, **given})
 
+    async def check_decisions(
+        self,
+        session_id: str,
+        decisions: Mapping[str, Decision],
+        *,
+        deps: Deps | None = None,
+        store: Store | None = None,
+    ) -> None:
+        """Raise what `resume` would raise about these decisions. Nothing is changed or run."""
+        config = await self._opener.open(self)
+        session = await Session.read(self.store if store is None else store, session_id)
+        await decided_calls(session, decisions, config.tools, deps)
+
     @asynccontextmanager
     async def stream(
         self, prompt: Prompt | None = None, **options: Unpack[StreamOptions[Deps]]
     ) -> AsyncIterator[StreamedRun[Output]]:
         """Run, continue or resume, and read the events. Leaving the block cancels the run."""
-        run = await self._launch(StreamedRun, prompt, options)
+        run = await self._start(StreamedRun, prompt, options)
         try:
             yield run
         except BaseException:
@@ -237,73 +271,74 @@ class Agent(Generic[Deps, Output]):
         self, prompt: Prompt | None = None, **options: Unpack[StreamOptions[Deps]]
     ) -> DetachedRun[Output]:
         """Run, continue or resume in the background, until the run ends or the agent closes."""
-        return await self._launch(DetachedRun, prompt, options)
+        return await self._start(DetachedRun, prompt, options)
 
     def attach(self, session_id: str) -> DetachedRun[Output]:
         """The session's latest run, if `start` began it in this process."""
-        return self._launcher.attach(session_id)
+        return self._runs.attach(session_id)
 
     def subscribe(self, handler: Handler) -> Callable[[], None]:
         """Call `handler` with each event of every run. Returns the function that unsubscribes."""
-        return self._launcher.subscribe(handler)
+        return self._runs.subscribe(handler)
 
     async def invoke_tool(
-        self, name: str, arguments: Mapping[str, Any] | None = None, *, deps: Deps | None = None
+        self,
+        name: str,
+        arguments: Mapping[str, Any] | str | None = None,
+        *,
+        deps: Deps | None = None,
     ) -> Any:
-        """Call a tool through validation, tool hooks and middleware alone. Returns its value."""
-        return await self._launcher.invoke(await self._registry.open(self), name, arguments, deps)
+        """Call a tool through validation, tool hooks and middleware alone. Returns its value.
+
+        `arguments` is a mapping, or JSON text as a model writes it.
+        """
+        config = await self._opener.open(self, partly=True)
+        if isinstance(arguments, str):
+            call = read_call("invoked", name, arguments, [tool.spec for tool in config.tools])
+        else:
+            given: Any = (
+                dict(arguments or {}) if isinstance(arguments, Mapping | None) else arguments
+            )
+            call = ToolCall("invoked", name, given)
+        return await self._runs.invoke(config, call, deps)
 
     def as_tool(
         self, name: str, description: str, *, max_depth: int = 5, **options: Unpack[ToolOptions]
     ) -> Tool:
         """This agent as a tool of another, which gives it a `prompt` and gets its output."""
-        return tool(subagent(self, max_depth), name=name, description=description, **options)
+        return AgentTool(self, name, description, max_depth, **options)
 
-    async def hook_names(self) -> dict[str, tuple[str, ...]]:
-        """Who runs at each guard and callback of the table, in order; and the middleware."""
-        return (await self._registry.open(self)).hook_names()
-
-    async def _to_end(self, prompt: Prompt | None, options: Mapping[str, Any]) -> RunResult[Output]:
-        run: Run[Output] = await self._launch(Run, prompt, options)
+    async def _to_end(self, prompt: Prompt | None, options: Mapping[str, Any]) -> RunResult[Any]:
+        run: Handle[Any] = await self._start(Handle, prompt, options)
         await run._see_out()
         return run._outcome()
 
-    async def _launch(self, kind: type[H], prompt: Prompt | None, options: Mapping[str, Any]) -> H:
-        rest = dict(options)
-        if unknown := rest.keys() - {*StreamOptions.__annotations__, "edit"}:
+    async def _start(self, kind: type[H], prompt: Prompt | None, options: Mapping[str, Any]) -> H:
+        if unknown := options.keys() - {*StreamOptions.__annotations__, "edit"}:
             known = ", ".join(InputOptions.__annotations__)
             raise TypeError(f"a run has no option {min(unknown)!r}. It takes: {known}")
-        model, settings = rest.pop("model", None), rest.pop("settings", None)
-        model = self._forced_model or model
-        entry: Entry = "continue" if prompt is None else "prompt"
-        if rest.get("decisions") is not None:
-            if prompt is not None:
-                raise UsageError("give a prompt or decisions, not both")
-            entry = "resume"
-        order = Order(
-            entry="replace_history" if "edit" in rest else entry,
-            models=self.models if model is None else _resolved(model),
-            settings=self.settings.overlay(_checked_settings(settings))
-            if settings
-            else self.settings,
-            prompt=prompt,
-            **rest,
-        )
-        if not order.models and order.edit is None:
-            raise UsageError('this agent has no model: pass one, such as "openai:gpt-5"')
-        return await self._launcher.launch(await self._registry.open(self), order, kind)
+        rest = {name: value for name, value in options.items() if value is not None}
+        if self.forced_model:
+            rest["model"] = self.forced_model
+        own = config_fields(**{n: rest.pop(n) for n in ("model", "settings", "store") if n in rest})
+        if "settings" in own:
+            own["settings"] = self.settings.overlay(own["settings"])
+        config = await self._opener.open(self)
+        config = attrs.evolve(config, **own) if own else config
+        place = rest.pop("session_id", None), rest.pop("history", None)
+        session = await take_session(config.store, *place)
+        try:
+            given = await checked_input(config, session, prompt, **rest)
+            return self._runs.start(kind, config, session, given, attachable="store" not in own)
+        except BaseException:
+            await session.close()
+            raise
 
     # Sessions
 
     async def session(self, session_id: str) -> SessionView:
         """A session's messages, state and pending calls, all as of one moment."""
-        session = await Session.read(self.store, session_id)
-        return SessionView(
-            tuple(session.history.messages),
-            session.state,
-            session.pending,
-            tuple(filter(None, session.prompt_ids)),
-        )
+        return (await Session.read(self.store, session_id)).view()
 
     async def history(self, session_id: str) -> list[Message]:
         """A session's messages, in the order stored. An unknown session has none."""
@@ -313,6 +348,12 @@ class Agent(Generic[Deps, Output]):
         """A session's calls that wait for a decision."""
         return list((await self.session(session_id)).pending)
 
+    async def snapshots(self, session_id: str, *, deps: Deps | None = None) -> list[Custom]:
+        """What the extensions tell a new listener of a session, as it is stored."""
+        config = await self._opener.open(self)
+        session = await Session.read(self.store, session_id)
+        return config.snapshots(RunContext(Host(session, deps, id(self._runs))))
+
     async def sessions(self) -> list[str]:
         """The ids of the sessions in the store."""
         return await self.store.sessions()
@@ -321,35 +362,44 @@ class Agent(Generic[Deps, Output]):
         """Erase a session. Raises `SessionBusy` while it has a run."""
         check_session_id(session_id)
         await self.store.delete(session_id)
-        self._launcher.forget(session_id)
+        self._runs.forget(session_id)
+
+    async def export_session(self, session_id: str) -> str:
+        """A whole session as JSON Lines, pending calls too. Raises `SessionNotFound`."""
+        return await export_session(self.store, session_id)
+
+    async def import_session(self, session_id: str, data: str | Iterable[Record]) -> None:
+        """Make a new session from an export, or from records. It never overwrites one."""
+        await import_session(self.store, session_id, data)
 
     async def replace_history(
         self, session_id: str, edit: Edit[Deps], **options: Unpack[RunOptions[Deps]]
     ) -> RunResult[None]:
         """Replace a history with what `edit(context)` returns, in a run with no turns."""
-        result: Any = await self._to_end(None, {**options, "session_id": session_id, "edit": edit})
-        return result  # type: ignore[no-any-return]
+        return await self._to_end(None, {**options, "session_id": session_id, "edit": edit})
 
     # The sync twins
 
-    def run_sync(self, prompt: Prompt, **options: Unpack[InputOptions[Deps]]) -> RunResult[Output]:
-        """The sync twin of `run`."""
-        return call_sync(self.run(prompt, **options))
+    run_sync = sync_twin(run)
+    continue_run_sync = sync_twin(continue_run)
+    resume_sync = sync_twin(resume)
+    check_decisions_sync = sync_twin(check_decisions)
+    invoke_tool_sync = sync_twin(invoke_tool)
+    reachable_tools_sync = sync_twin(reachable_tools)
+    hook_names_sync = sync_twin(hook_names)
+    session_sync = sync_twin(session)
+    history_sync = sync_twin(history)
+    pending_sync = sync_twin(pending)
+    snapshots_sync = sync_twin(snapshots)
+    sessions_sync = sync_twin(sessions)
+    delete_session_sync = sync_twin(delete_session)
+    export_session_sync = sync_twin(export_session)
+    import_session_sync = sync_twin(import_session)
+    replace_history_sync = sync_twin(replace_history)
 
-    def continue_run_sync(
-        self, session_id: str, **options: Unpack[RunOptions[Deps]]
-    ) -> RunResult[Output]:
-        """The sync twin of `continue_run`."""
-        return call_sync(self.continue_run(session_id, **options))
-
-    def resume_sync(
-        self,
-        session_id: str,
-        decisions: Mapping[str, Decision] | None = None,
-        **options: Unpack[RunOptions[Deps]],
-    ) -> RunResult[Output]:
-        """The sync twin of `resume`."""
-        return call_sync(self.resume(session_id, decisions, **options))
+    def close(self) -> None:
+        """The sync twin of `aclose`."""
+        call_sync(self.aclose())
 
     @contextmanager
     def stream_sync(
@@ -357,10 +407,11 @@ class Agent(Generic[Deps, Output]):
     ) -> Iterator[SyncStreamedRun[Output]]:
         """The sync twin of `stream`."""
         with Bridge() as bridge:
-            run = bridge.call(self._launch(StreamedRun, prompt, options))
+            run = bridge.call(self._start(StreamedRun, prompt, options))
             try:
                 yield SyncStreamedRun(run, bridge)
-            except BaseException:
+            except BaseException as error:
+                note_interrupt(error)
                 bridge.call(run._leave(with_error=True))
                 raise
             bridge.call(run._leave(with_error=False))
@@ -377,56 +428,3 @@ class Agent(Generic[Deps, Output]):
     def attach_sync(self, session_id: str) -> SyncDetachedRun[Output]:
         """The sync twin of `attach`."""
         return SyncDetachedRun(self.attach(session_id))
-
-    def invoke_tool_sync(
-        self, name: str, arguments: Mapping[str, Any] | None = None, *, deps: Deps | None = None
-    ) -> Any:
-        """The sync twin of `invoke_tool`."""
-        return call_sync(self.invoke_tool(name, arguments, deps=deps))
-
-    def hook_names_sync(self) -> dict[str, tuple[str, ...]]:
-        """The sync twin of `hook_names`."""
-        return call_sync(self.hook_names())
-
-    def session_sync(self, session_id: str) -> SessionView:
-        """The sync twin of `session`."""
-        return call_sync(self.session(session_id))
-
-    def history_sync(self, session_id: str) -> list[Message]:
-        """The sync twin of `history`."""
-        return call_sync(self.history(session_id))
-
-    def pending_sync(self, session_id: str) -> list[PendingCall]:
-        """The sync twin of `pending`."""
-        return call_sync(self.pending(session_id))
-
-    def sessions_sync(self) -> list[str]:
-        """The sync twin of `sessions`."""
-        return call_sync(self.sessions())
-
-    def delete_session_sync(self, session_id: str) -> None:
-        """The sync twin of `delete_session`."""
-        call_sync(self.delete_session(session_id))
-
-    def replace_history_sync(
-        self, session_id: str, edit: Edit[Deps], **options: Unpack[RunOptions[Deps]]
-    ) -> RunResult[None]:
-        """The sync twin of `replace_history`."""
-        return call_sync(self.replace_history(session_id, edit, **options))
-
-
-def _resolved(model: Model | None) -> tuple[Provider, ...]:
-    listed: Any = model if isinstance(model, list | tuple) else [model]
-    return () if model is None else tuple(map(resolve, listed))
-
-
-def _listed(things: Iterable[Any], what: str) -> list[Any]:
-    if not isinstance(things, Iterable):
-        raise UsageError(f"{what} must be a list, not {type(things).__name__}")
-    return list(things)
-
-
-def _checked_settings(settings: object) -> ModelSettings:
-    if not isinstance(settings, ModelSettings):
-        raise UsageError(f"settings must be a ModelSettings, not {type(settings).__name__}")
-    return settings

@@ -1,16 +1,13 @@
 """The exception tree."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from covo_fsm.result import PendingCall, RunResult
+from typing import Any
 
 
 class CovoError(Exception):
-    """The base of the engine's errors. One that ends a run carries the partial `result`."""
+    """The base of the engine's errors. One that ends a run has its `RunResult` as `result`."""
 
-    result: "RunResult[Any] | None" = None
+    result: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Subclasses have their own signatures, so a copy is made without calling __init__.
@@ -77,11 +74,11 @@ class ApprovalRequired(CovoError):
 class ToolPaused(CovoError):
     """Raise this in a tool that has `calls` of its own that need approval, such as a sub-agent's.
 
-    The run pauses. When it resumes, the tool is called again, with `context.resumed` holding the
-    `memo` (JSON data) and the decisions.
+    Each call is a `PendingCall`. The run pauses. When it resumes, the tool is called again, with
+    `context.resumed` holding the `memo` (JSON data) and the decisions.
     """
 
-    def __init__(self, calls: "Sequence[PendingCall]", memo: Any = None) -> None:
+    def __init__(self, calls: Sequence[Any], memo: Any = None) -> None:
         super().__init__(f"waiting for approval of {', '.join(call.name for call in calls)}")
         self.calls = tuple(calls)
         self.memo = memo
@@ -168,7 +165,9 @@ class TransportError(ProviderError):
 
 
 class CutReply(ProviderError):
-    """The reply was cut by the token limit or by a content filter."""
+    """The reply was cut by the token limit or, if it `is_filtered`, by a content filter."""
+
+    is_filtered = False
 
 
 class Refusal(ProviderError):

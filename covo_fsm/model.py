@@ -5,11 +5,18 @@ from typing import Any, Literal, Protocol, runtime_checkable
 
 from attrs import asdict, define, evolve, field, frozen
 
+from covo_fsm._support.json import json_copy, read_only
 from covo_fsm.errors import UsageError
 from covo_fsm.messages import Message, Native, Usage
 
 DeltaKind = Literal["text", "thinking", "tool_call"]
 FinishReason = Literal["stop", "length", "filter", "refusal", "pause", "malformed"]
+
+
+def _read_only_copy(data: Mapping[str, Any]) -> dict[str, Any]:
+    """All runs of an agent share its settings and schemas, so none may change them."""
+    copy: dict[str, Any] = read_only(json_copy(data))
+    return copy
 
 
 @frozen(kw_only=True)
@@ -35,14 +42,14 @@ class ModelSettings:
     temperature: float | None = None
     top_p: float | None = None
     max_tokens: int | None = None
-    stop: tuple[str, ...] | list[str] | None = None
+    stop: tuple[str, ...] | list[str] | None = field(default=None, converter=read_only)
     seed: int | None = None
     reasoning_effort: str | None = None
     thinking_budget: int | None = None
     cache: bool | None = None
     tool_choice: str | None = None
     parallel_tool_calls: bool | None = None
-    extra: Mapping[str, Any] = field(factory=dict)
+    extra: Mapping[str, Any] = field(factory=dict, converter=_read_only_copy)
 
     def __attrs_post_init__(self) -> None:
         if isinstance(self.stop, str):
@@ -66,7 +73,7 @@ class ToolSpec:
 
     name: str
     description: str
-    parameters: dict[str, Any]
+    parameters: dict[str, Any] = field(converter=_read_only_copy)
     encoded: dict[str, Any] = field(factory=dict, init=False, eq=False, repr=False)
 
 
@@ -75,7 +82,7 @@ class OutputSpec:
     """The JSON Schema, of an object, that the answer must fit."""
 
     name: str
-    schema: dict[str, Any]
+    schema: dict[str, Any] = field(converter=_read_only_copy)
     encoded: dict[str, Any] = field(factory=dict, init=False, eq=False, repr=False)
 
 
@@ -89,6 +96,7 @@ class ModelRequest:
     settings: ModelSettings = ModelSettings()
     output: OutputSpec | None = None
     reformatting: bool = False  # the model has answered, and now only has to fit `output`
+    purpose: str = ""  # of a hook's own request, such as "summary"
 
     @property
     def tool_choice(self) -> str | None:

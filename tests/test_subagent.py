@@ -200,20 +200,21 @@ async def test_an_invalid_edit_is_raised_and_can_be_decided_again(levels):
     assert paid == [1, 10]
 
 
-async def test_an_invalid_edit_does_not_interrupt_an_approved_sibling():
-    asked_again = asyncio.Event()
-
+@nested
+async def test_an_invalid_edit_is_raised_before_any_sibling_runs(levels):
     @tool(needs_approval=True)
     async def ship() -> str:
-        await asked_again.wait()
+        done.append("shipped")
         return "shipped"
 
-    agent = above(payer([], 10), also=[ship])
-    inner, outer = (await agent.run("Hello", session_id="s")).pending
-    agent.subscribe(lambda event: event.type == "tool_execution_end" and asked_again.set())
+    agent = above(payer(done := [], 10, 20), levels, also=[ship])
+    ten, twenty, outer = (await agent.run("Hello", session_id="s")).pending
+    stored, rest = await agent.store.read("s"), {twenty.id: Approve(), outer.id: Approve()}
     with pytest.raises(InvalidArguments):
-        await agent.resume("s", {inner.id: Approve({}), outer.id: Approve()})
-    assert (await agent.resume("s", {inner.id: Approve()})).output == "paid 10 | shipped"
+        await agent.resume("s", {ten.id: Approve({}), **rest})
+    assert done == [] and await agent.store.read("s") == stored
+    result = await agent.resume("s", {ten.id: Approve(), **rest})
+    assert result.output == "paid 10 | paid 20 | shipped"
 
 
 async def test_a_tool_that_needs_approval_itself_is_asked_about_once():

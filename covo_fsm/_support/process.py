@@ -48,6 +48,9 @@ def at_exit(stage: ExitStage) -> Callable[[Callback], Callback]:
 
     def register(callback: Callback) -> Callback:
         _exit_callbacks[stage].append(callback)
+        # The last to register is called first, so before the program's handlers so far.
+        atexit.unregister(_exit)
+        atexit.register(_exit)
         return callback
 
     return register
@@ -70,7 +73,6 @@ def _begin_child() -> None:
         holder.value = holder._make()
 
 
-@atexit.register
 def _exit() -> None:
     for callbacks in _exit_callbacks.values():
         for callback in callbacks:

@@ -3,10 +3,11 @@
 import asyncio
 import contextvars
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
+T = TypeVar("T")
 Job = Callable[[], None]
 
 # While a `_sync` call waits, this hands a job to the thread that is waiting.
@@ -35,6 +36,19 @@ async def wait_out(future: "asyncio.Future[Any]") -> None:
         task.cancel()
 
 
+async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:
+    """Do work in a task of its own. A cancellation of the caller strikes once that has ended."""
+    task = asyncio.ensure_future(work)
+    await wait_out(task)
+    try:
+        await asyncio.sleep(0)
+    finally:
+        error = task.exception()  # which marks it as seen
+    if error is not None:
+        raise error
+    return task.result()
+
+
 class ThreadCall:
     """One call of a function on another thread, with the caller's context variables."""
 
@@ -46,8 +60,14 @@ class ThreadCall:
         self._outcome: tuple[Any, BaseException | None] | None = None
         start(self._run)
 
+    @property
+    def is_done(self) -> bool:
+        """Whether the function has returned or raised."""
+        return self._outcome is not None
+
     def _run(self) -> None:
         if self._woken.cancelled():  # given up while it was queued
+            self._outcome = None, asyncio.CancelledError()
             return
         try:
             self._outcome = self._context.run(self._func), None
@@ -65,23 +85,15 @@ class ThreadCall:
     async def result(self) -> Any:
         """Wait for the function. A cancellation ends the wait, and not the function."""
         await self._woken
-        return self._unwrap()
-
-    async def result_if_done(self) -> Any:
-        """The same, except that an outcome which is there already outweighs a cancellation."""
-        try:
-            await self._woken
-        except asyncio.CancelledError:
-            if self._outcome is None:
-                raise
-        return self._unwrap()
+        return self.outcome()
 
     async def finish(self) -> Any:
         """Wait for the function to its end. A cancellation is put off until the next wait."""
         await wait_out(self._woken)
-        return self._unwrap()
+        return self.outcome()
 
-    def _unwrap(self) -> Any:
+    def outcome(self) -> Any:
+        """What a function that is done returned. Or raise what it raised."""
         assert self._outcome is not None
         value, error = self._outcome
         if error is not None:

@@ -15,7 +15,7 @@ from covo_fsm.diagrams.mermaid import sequence_mermaid, state_mermaid
 from covo_fsm.diagrams.sequence import build_rows
 from covo_fsm.errors import UsageError
 from covo_fsm.machine.events import AgentEvent
-from covo_fsm.testing.traces import follow, read_trace
+from covo_fsm.machine.follow import follow, read_trace
 
 Format = Literal["mermaid", "dot", "svg", "png"]
 View = Literal["compact", "full"]

@@ -8,17 +8,16 @@ from typing import Any, Literal, NamedTuple
 from attrs import frozen
 
 from covo_fsm._support.terminal import printable
-from covo_fsm.machine import MACHINE
-from covo_fsm.machine.core import Edge
+from covo_fsm.machine import MACHINE, table
+from covo_fsm.machine.dispatch import Edge
 from covo_fsm.machine.events import AgentEvent, EventType
-from covo_fsm.machine.position import DEPTHS
-from covo_fsm.machine.table import SILENT
+from covo_fsm.machine.table import SILENT, Row
 
 HookNames = Mapping[str, Sequence[str]]
 Move = tuple[AgentEvent, str, str]
 
 # The boxes around the states of depth 1 and 2. Inside a turn, message and tool are their own.
-SCOPES = ("agent", "turn")
+SCOPES = table.SCOPES["turn"]
 # These fit almost anywhere, and so say nothing about the order of a run.
 ASIDES = frozenset({EventType.HISTORY_APPEND, EventType.HISTORY_REPLACE, EventType.CUSTOM})
 # An agent's parts that are not in the table: those that run before an edge's guards, and after.
@@ -91,18 +90,18 @@ def build_graph(full: bool, hooks: HookNames, moves: Iterable[Move] | None) -> G
     for trigger, edge in _edges():
         key = (str(edge.source), trigger, str(edge.dest or edge.source))
         count = None if moves is None or trigger in SILENT else counts[key]
-        hooked = any(hooks.get(name) for name in edge.guards + edge.callbacks)
+        hooked = any(hooks.get(name) for name in edge.row.guards + edge.row.callbacks)
         if full or trigger not in ASIDES or hooked or count:
-            arrows.append(Arrow(*key, tuple(_label(trigger, edge, full, hooks, count)), count))
+            arrows.append(Arrow(*key, tuple(_label(edge.row, full, hooks, count)), count))
     visited = {state for source, _, dest in counts for state in (source, dest)}
     boxes = (
         Box(
             name,
-            min(depth, len(SCOPES)),
+            min(len(scopes), len(SCOPES)),
             tuple(arrow for arrow in arrows if arrow.source == arrow.dest == name),
             name in visited,
         )
-        for name, depth in DEPTHS.items()
+        for name, scopes in table.SCOPES.items()
     )
     return Graph(tuple(boxes), tuple(arrow for arrow in arrows if arrow.source != arrow.dest))
 
@@ -114,9 +113,7 @@ def _edges() -> Iterator[tuple[str, Edge]]:
             yield from ((name, edge) for edge in trigger.transitions.get(state, ()))
 
 
-def _label(
-    trigger: str, edge: Edge, full: bool, hooks: HookNames, count: int | None
-) -> Iterator[Line]:
+def _label(row: Row, full: bool, hooks: HookNames, count: int | None) -> Iterator[Line]:
     def hook(kind: Literal["guard", "part", "callback"], name: str, title: str) -> Iterator[Line]:
         owners = hooks.get(name, ())
         if owners or kind != "part":
@@ -124,15 +121,16 @@ def _label(
         for number, owner in enumerate(owners, 1):
             yield Line(kind, f"({number}) {shown(owner)}")
 
-    title = f"{trigger} (no event)" if trigger in SILENT else trigger
+    trigger = row.trigger
+    title = f"{trigger} (no event)" if row.silent else trigger
     yield Line("trigger", counted(title, count) if count else title)
-    if full and edge.when:
-        yield Line("when", f"when {edge.when}")
+    if full and row.when:
+        yield Line("when", f"when {row.when}")
     for name in BEFORE_GUARDS.get(trigger, ()):
         yield from hook("part", name, name)
-    for name in edge.guards:
+    for name in row.guards:
         yield from hook("guard", name, f"[{name}]")
     for name in AFTER_GUARDS.get(trigger, ()):
         yield from hook("part", name, name)
-    for name in edge.callbacks:
+    for name in row.callbacks:
         yield from hook("callback", name, f"/ {name}")

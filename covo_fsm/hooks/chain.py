@@ -2,13 +2,20 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from inspect import isawaitable, signature
 from typing import Any, NamedTuple
 
-from covo_fsm._support.log import log as log
+from covo_fsm._support.log import log
 from covo_fsm.errors import ApprovalRequired, Deny, ReplyRejected, RunCancelled, UsageError
 from covo_fsm.hooks.contexts import BrokenContract, Deps, RunContext
-from covo_fsm.hooks.lifecycle import PHASES, BaseLifecycleHook, LifecycleHook
+from covo_fsm.hooks.lifecycle import (
+    LIFECYCLE_PHASES,
+    PHASE_METHODS,
+    BaseLifecycleHook,
+    LifecycleHook,
+)
+from covo_fsm.machine.table import RESPONSE, Phase
 from covo_fsm.messages import Message
 from covo_fsm.model import ModelRequest
 from covo_fsm.result import Status
@@ -24,14 +31,7 @@ class Pair(NamedTuple):
     after: tuple[Hook, ...]
 
 
-# Pairs by the name of a guard in the table, and again by that of the matching callback.
-Phases = dict[str, tuple[Pair, ...]]
-
-CALLBACK_OF = {
-    name: name.replace("before_", "after_")
-    for name in (*PHASES, "before_tool")
-    if not name.startswith("after_")
-}
+Phases = dict[Phase, tuple[Pair, ...]]
 
 
 def name_of(thing: object) -> str:
@@ -75,8 +75,8 @@ async def awaited(value: Any) -> Any:
 
 async def run_guards(pairs: Iterable[Pair], context: RunContext[Any], owed: list[Hook]) -> None:
     """Run before-halves in order until one raises, and add to `owed` as each pair passes."""
-    for owner, guards, after in pairs:
-        for guard in guards:
+    for pair in pairs:
+        for guard in pair.before:
             try:
                 answer = guard(context)
                 if answer is not None and isawaitable(answer):
@@ -84,8 +84,11 @@ async def run_guards(pairs: Iterable[Pair], context: RunContext[Any], owed: list
                 if answer is not None and _is_meant_as_verdict(answer):
                     raise BrokenContract("a guard returns nothing: raise Deny, or set the context")
             except BrokenContract as error:
-                raise UsageError(f"{owner}.{name_of(guard)}: {error}") from error
-        owed += after
+                raise UsageError(f"{pair.owner}.{name_of(guard)}: {error}") from error
+            except ApprovalRequired:
+                context._asked_by = pair
+                raise
+        owed += pair.after
 
 
 def _is_meant_as_verdict(answer: object) -> bool:
@@ -97,25 +100,33 @@ def _is_meant_as_verdict(answer: object) -> bool:
     )
 
 
-async def run_owed(owed: list[Hook], context: RunContext[Any]) -> None:
-    """Run after-halves in reverse until one raises. The rest stay owed."""
-    while owed:
-        answer = owed.pop()(context)
-        if answer is not None and isawaitable(answer):
-            await answer
-
-
-async def pay_back(owed: list[Hook], context: RunContext[Any]) -> None:
-    """Run all after-halves, outside a run. Raises the context's own error, or else the first."""
-    first = None
+async def pay_back(
+    owed: list[Hook],
+    context: RunContext[Any],
+    failed: Callable[[BaseException], None],
+    around: Callable[[], AbstractContextManager[None]] = nullcontext,
+) -> None:
+    """Run every after-half, in reverse. What one raises goes to `failed`."""
     while owed:
         try:
-            await run_owed(owed, context)
+            with around():
+                while owed:
+                    answer = owed.pop()(context)
+                    if answer is not None and isawaitable(answer):
+                        await answer
         except BaseException as error:
-            if first is None and (context.error is None or not isinstance(error, Exception)):
-                first = error
-            else:
-                log.error("an after-hook failed after an earlier error", exc_info=error)
+            failed(error)
+
+
+async def pay_back_or_raise(owed: list[Hook], context: RunContext[Any]) -> None:
+    """The same where no run is there to stop. Raises the first error, unless the phase has one."""
+    errors: list[BaseException] = []
+    await pay_back(owed, context, errors.append)
+    weighty = (e for e in errors if context.error is None or not isinstance(e, Exception))
+    first = next(weighty, None)
+    for error in errors:
+        if error is not first:
+            log.error("an after-hook failed after an earlier error", exc_info=error)
     if first is not None:
         raise first
 
@@ -125,12 +136,14 @@ def _methods(hook: object, owner: str, also: Sequence[str]) -> dict[str, Hook]:
     if isinstance(hook, type):
         raise UsageError(f"hook {owner} is a class; pass an instance, {owner}()")
     methods = {}
-    hint = f"The phases: {', '.join(PHASES)}. An extension, or a tool hook, goes in extensions="
+    hint = (
+        f"The phases: {', '.join(PHASE_METHODS)}. An extension, or a tool hook, goes in extensions="
+    )
     for name in dir(hook):
         if name in also or not name.startswith(("before_", "after_", "check_resp")):
             continue
         method = getattr(hook, name)
-        if name not in PHASES:
+        if name not in PHASE_METHODS:
             if callable(method):
                 raise UsageError(f"{owner}.{name} is no phase. {hint}")
         elif not callable(method):
@@ -162,18 +175,17 @@ class LifecycleChain(BaseLifecycleHook[Deps]):
         else:
             phases = {}
             methods = _methods(hook, owner, also)
-            for guard, callback in CALLBACK_OF.items():
-                before = (methods[guard],) if guard in methods else ()
-                after = (methods[callback],) if callback != guard and callback in methods else ()
+            for phase in LIFECYCLE_PHASES:
+                before, after = ((methods[name],) if name in methods else () for name in phase)
                 if before or after:
-                    phases[guard] = phases[callback] = (Pair(owner, before, after),)
-        for name, pairs in phases.items():
-            self.phases[name] = self.phases.get(name, ()) + pairs
-        if "check_response" in phases and getattr(hook, "holds_updates", True):
+                    phases[phase] = (Pair(owner, before, after),)
+        for phase, pairs in phases.items():
+            self.phases[phase] = self.phases.get(phase, ()) + pairs
+        if RESPONSE in phases and getattr(hook, "holds_updates", True):
             self.holds_updates = True
 
 
-def _chain_method(phase: str) -> Callable[..., Any]:
+def _add_chain_methods(phase: Phase) -> None:
     async def guard(self: LifecycleChain[Any], context: RunContext[Any]) -> None:
         owed: list[Hook] = []
         try:
@@ -181,16 +193,18 @@ def _chain_method(phase: str) -> Callable[..., Any]:
         except BaseException as refusal:
             # The chain's own after-half will not be called, so it settles up now.
             context._ended(status_of_call(refusal), refusal)
-            await pay_back(owed, context)
+            await pay_back_or_raise(owed, context)
             raise
 
     async def callback(self: LifecycleChain[Any], context: RunContext[Any]) -> None:
-        await pay_back([hook for p in self.phases.get(phase, ()) for hook in p.after], context)
+        owed = [hook for pair in self.phases.get(phase, ()) for hook in pair.after]
+        await pay_back_or_raise(owed, context)
 
-    method = guard if phase in CALLBACK_OF else callback
-    method.__name__, method.__doc__ = phase, getattr(BaseLifecycleHook, phase).__doc__
-    return method
+    for name, method in zip(phase, (guard, callback), strict=True):
+        if name:
+            method.__name__, method.__doc__ = name, getattr(BaseLifecycleHook, name).__doc__
+            setattr(LifecycleChain, name, method)
 
 
-for _phase in PHASES:
-    setattr(LifecycleChain, _phase, _chain_method(_phase))
+for _phase in LIFECYCLE_PHASES:
+    _add_chain_methods(_phase)

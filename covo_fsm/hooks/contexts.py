@@ -1,6 +1,5 @@
 """The one argument that every hook takes."""
 
-import os
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, Generic
@@ -9,6 +8,7 @@ from attrs import evolve
 from typing_extensions import TypeVar
 
 from covo_fsm.errors import CovoError, UsageError
+from covo_fsm.hooks.host import Aside, Host, PassedDown
 from covo_fsm.machine.events import Entry
 from covo_fsm.machine.lifecycle import Handler
 from covo_fsm.messages import (
@@ -22,8 +22,9 @@ from covo_fsm.messages import (
     UserMessage,
 )
 from covo_fsm.model import Finish, ModelRequest, Provider
-from covo_fsm.result import Decision, Resumption, RunResult, Status
-from covo_fsm.sessions.history import History, sendable
+from covo_fsm.result import Approve, Decision, Resumption, RunResult, Status
+from covo_fsm.sessions.history import sendable
+from covo_fsm.sessions.records import OpenCall
 
 Deps = TypeVar("Deps", default=Any)
 
@@ -39,51 +40,11 @@ class BrokenContract(UsageError):
     """A hook did what its phase does not allow. The chain adds the hook's name."""
 
 
-class Host:
-    """What stands behind a context. A run is one; this bare one serves `invoke_tool`."""
-
-    entry: Entry | None = None
-    session_id: str | None = None
-    model: Provider | None = None
-    turn = 0
-    usage = NO_USAGE
-
-    def __init__(self, deps: Any, history: History, state: dict[str, Any]) -> None:
-        self.deps = deps
-        self.history = history
-        self.state = state
-        self.run_id = os.urandom(16).hex()
-
-    def emit(self, name: str, data: Any) -> None:
-        pass  # no run, so no one listens
-
-    def update(self, call_id: str, name: str, data: Any) -> None:
-        pass
-
-    @property
-    def is_stopping(self) -> bool:
-        return False
-
-    def add_usage(self, usage: Usage) -> None:
-        self.usage += usage
-
-    def subscribe(self, handler: Handler) -> Callable[[], None]:
-        raise UsageError("invoke_tool has no run to subscribe to")
-
-    def steer(self, prompt: Prompt) -> None:
-        raise UsageError("invoke_tool has no run to steer")
-
-    def abort(self, error: BaseException) -> None:
-        raise UsageError("invoke_tool has no run to stop")
-
-    async def replace_history(self, messages: Sequence[Message]) -> None:
-        raise UsageError("invoke_tool has no history to replace")
-
-
 class RunContext(Generic[Deps]):
     """The run, as a hook or tool sees it. After-hooks also see `status` and `error`."""
 
-    __slots__ = ("_error", "_host", "_status")
+    __slots__ = ("_asked_by", "_error", "_host", "_status")
+    _asked_by: object  # the hooks that raised ApprovalRequired, once any has
 
     def __init__(self, host: Host) -> None:
         self._host = host
@@ -99,7 +60,7 @@ class RunContext(Generic[Deps]):
     @property
     def session_id(self) -> str | None:
         """The session, if the run has one."""
-        return self._host.session_id
+        return self._host.session.id
 
     @property
     def run_id(self) -> str:
@@ -129,12 +90,12 @@ class RunContext(Generic[Deps]):
     @property
     def messages(self) -> tuple[Message, ...]:
         """The history as it is now."""
-        return tuple(self._host.history.messages)
+        return tuple(self._host.session.history.messages)
 
     @property
     def state(self) -> dict[str, Any]:
         """JSON data of this session's own, stored with the history."""
-        return self._host.state
+        return self._host.session.state
 
     @property
     def status(self) -> Status | None:
@@ -169,6 +130,49 @@ class RunContext(Generic[Deps]):
     async def replace_history(self, messages: Sequence[Message]) -> None:
         """Replace the whole history at once. Meant for `before_turn` and `after_turn`."""
         await self._host.replace_history(messages)
+
+    async def ask_model(
+        self,
+        messages: Sequence[Message],
+        *,
+        system_prompt: str = "",
+        models: Sequence[Provider] = (),
+        purpose: str = "aside",
+        transformed: bool = False,
+    ) -> AssistantMessage:
+        """Make a request of your own between two turns, such as for a summary.
+
+        It has the run's settings, retries, model hooks and events, and its tokens count. The reply
+        is not streamed or stored, and is never the answer.
+
+        Args:
+            messages: What to send.
+            system_prompt: In place of the agent's.
+            models: In place of the run's, in the order of failover.
+            purpose: Tells hooks and listeners what the request is for.
+            transformed: Whether the messages come from `transform`, and need not pass it again.
+
+        Raises:
+            ProviderError: No model answered. The run goes on if you catch this.
+        """
+        aside = Aside(messages, system_prompt, models, purpose or "aside", transformed)
+        return await self._host.ask_model(aside)
+
+    async def transform(self, messages: Sequence[Message]) -> Sequence[Message]:
+        """Messages as a model would get them, after the extensions' `transform_context`."""
+        return await self._host.transform(messages)
+
+    def pass_down(
+        self, *, hook: object = None, guard: "Callable[[ToolContext[Any]], object] | None" = None
+    ) -> None:
+        """Bind the runs that this run's tools start from now on, at any depth.
+
+        Args:
+            hook: A lifecycle hook, which goes before those of each such run.
+            guard: A tool guard, which goes before those of its extensions.
+        """
+        if (binding := PassedDown(hook, guard)) not in self._host.passed_down:
+            self._host.passed_down.append(binding)
 
     def _ended(self, status: Status, error: BaseException | None) -> None:
         self._status, self._error = status, error
@@ -259,8 +263,8 @@ class BatchContext(RunContext[Deps]):
         self,
         host: Host,
         calls: tuple[ToolCall, ...],
-        results: dict[str, ToolResult],
         decisions: dict[str, Decision],
+        results: Callable[[], tuple[ToolResult, ...]],
     ) -> None:
         RunContext.__init__(self, host)
         self._calls = calls
@@ -285,26 +289,25 @@ class BatchContext(RunContext[Deps]):
     @property
     def results(self) -> tuple[ToolResult, ...]:
         """The results stored so far, in call order. A pending call has none."""
-        return tuple(self._results[call.id] for call in self._calls if call.id in self._results)
+        return self._results()
 
 
 class ToolContext(RunContext[Deps]):
     """The context of one call: for tool hooks, middleware and the tool itself."""
 
-    __slots__ = ("_approved", "_call", "_idempotent", "_origin", "_result", "_resumed", "arguments")
+    __slots__ = ("_call", "_idempotent", "_record", "_result", "_timeout", "arguments")
 
     arguments: dict[str, Any]
     """The validated arguments, as JSON data. Middleware may change them."""
 
-    def __init__(self, host: Host, call: ToolCall, origin: str, approved: bool = False) -> None:
+    def __init__(self, host: Host, call: ToolCall, record: OpenCall) -> None:
         RunContext.__init__(self, host)
         self.arguments = call.arguments
         self._call = call
-        self._origin = origin
-        self._approved = approved
+        self._record = record
         self._idempotent = False
+        self._timeout: float | None = None
         self._result: Any = None
-        self._resumed: Resumption | None = None
 
     @property
     def call_id(self) -> str:
@@ -319,7 +322,7 @@ class ToolContext(RunContext[Deps]):
     @property
     def approved(self) -> bool:
         """Whether a person approved this call."""
-        return self._approved
+        return isinstance(self._record.decision, Approve)
 
     @property
     def idempotent(self) -> bool:
@@ -327,16 +330,21 @@ class ToolContext(RunContext[Deps]):
         return self._idempotent
 
     @property
+    def timeout(self) -> float | None:
+        """The seconds that the call is given, by its tool or else by the agent."""
+        return self._timeout
+
+    @property
     def idempotency_key(self) -> str:
         """A UUID that belongs to this call alone, and is the same after a resume or a crash."""
         import uuid
 
-        return str(uuid.uuid5(uuid.NAMESPACE_OID, f"{self._origin}:{self._call.id}"))
+        return str(uuid.uuid5(uuid.NAMESPACE_OID, f"{self._record.run_id}:{self._call.id}"))
 
     @property
     def resumed(self) -> Resumption | None:
         """Set if this call has raised `ToolPaused` before."""
-        return self._resumed
+        return self._record.inner
 
     @property
     def result(self) -> Any:

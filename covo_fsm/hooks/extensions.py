@@ -1,15 +1,12 @@
 """What an extension is. These are protocols: an extension needs no base class."""
 
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from covo_fsm.hooks.contexts import RunContext, ToolContext
 from covo_fsm.hooks.lifecycle import HookResult, LifecycleHook
 from covo_fsm.machine.events import Custom
 from covo_fsm.messages import Message
-
-if TYPE_CHECKING:
-    from covo_fsm.agent import Agent
 
 ToolHook = Callable[[ToolContext[Any]], object]
 CallNext = Callable[[ToolContext[Any]], Any]
@@ -18,15 +15,21 @@ Middleware = Callable[[ToolContext[Any], CallNext], Any]
 
 @runtime_checkable
 class Extension(Protocol):
-    """Adds parts to an agent. Set `shareable = True` if it may serve several at once."""
+    """Adds parts to an agent. Set `shareable = True` if it may serve several at once.
+
+    It may also have `after_init(agent)`, which is called once the agent has all its parts.
+    """
 
     @property
     def name(self) -> str:
         """A name that no other extension of the agent has."""
         ...
 
-    def init(self, agent: "Agent[Any, Any]", /) -> HookResult:
-        """Called as the agent opens, before the extension is asked for its parts."""
+    def init(self, agent: Any, /) -> HookResult:
+        """Called as the agent opens, before the extension is asked for its parts.
+
+        It can see and invoke the agent's own tools, and those of the extensions before it.
+        """
 
     def dispose(self) -> HookResult:
         """Called once as the agent closes, if `init` returned."""

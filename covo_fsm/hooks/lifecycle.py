@@ -11,6 +11,7 @@ from covo_fsm.hooks.contexts import (
     PersistContext,
     RunContext,
 )
+from covo_fsm.machine.table import PHASES, TOOL
 
 HookResult = Awaitable[None] | None
 
@@ -92,4 +93,6 @@ class BaseLifecycleHook(LifecycleHook[Deps]):
     """Set to `False` to let a reply stream before this hook's `check_response` has accepted it."""
 
 
-PHASES = tuple(name for name in vars(LifecycleHook) if name.startswith(("bef", "aft", "check")))
+# The hooks around one call come from tools and extensions, and not from a lifecycle hook.
+LIFECYCLE_PHASES = tuple(phase for phase in PHASES if phase != TOOL)
+PHASE_METHODS = tuple(name for phase in LIFECYCLE_PHASES for name in phase if name)

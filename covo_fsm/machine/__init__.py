@@ -1,8 +1,7 @@
 """The state machine: events, the table and `Lifecycle`. No I/O."""
 
-from covo_fsm.machine.core import MACHINE
+from covo_fsm.machine.dispatch import MACHINE
 from covo_fsm.machine.lifecycle import Lifecycle
-from covo_fsm.machine.position import State
-from covo_fsm.machine.table import TABLE
+from covo_fsm.machine.table import TABLE, State
 
 __all__ = ["MACHINE", "TABLE", "Lifecycle", "State"]

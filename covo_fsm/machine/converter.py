@@ -10,6 +10,7 @@ import attrs
 
 from covo_fsm._support.json import TOO_DEEP, bounded
 from covo_fsm.errors import InvalidFormat
+from covo_fsm.machine.events import WRITTEN_IF_SET
 from covo_fsm.messages import File, Image, Message, Part
 from covo_fsm.result import Approve, Decision, Reject
 
@@ -74,7 +75,7 @@ def _one_word(value: Any, hint: Any) -> Any:
 @cache
 def _converter(brief: bool) -> "cattrs.Converter":
     import cattrs  # on first use: a run with no session needs none of this
-    from cattrs.gen import make_dict_structure_fn, make_dict_unstructure_fn
+    from cattrs.gen import make_dict_structure_fn, make_dict_unstructure_fn, override
 
     converter = cattrs.Converter(unstruct_collection_overrides={tuple: list})
     reads = converter.register_structure_hook
@@ -86,7 +87,9 @@ def _converter(brief: bool) -> "cattrs.Converter":
         )
 
     def writer(cls: Any) -> Callable[[Any], Any]:
-        write = make_dict_unstructure_fn(cls, converter, _cattrs_omit_if_default=brief)
+        names = (field.name for field in attrs.fields(cls) if field.metadata == WRITTEN_IF_SET)
+        rare: Any = dict.fromkeys(names, override(omit_if_default=True))
+        write = make_dict_unstructure_fn(cls, converter, _cattrs_omit_if_default=brief, **rare)
         tag = dict([TAGS[cls]]) if cls in TAGS else None
         return write if tag is None else lambda value: tag | write(value)
 
@@ -106,7 +109,7 @@ def _converter(brief: bool) -> "cattrs.Converter":
         read = cattrs.cols.list_structure_factory(as_list, converter)
         return lambda data, _: tuple(read(_expect(data, "a list", list, tuple), hint))
 
-    attachment = one_of("kind", ATTACHMENTS)
+    attachment, decision = one_of("kind", ATTACHMENTS), one_of("decision", DECISIONS)
 
     def content(data: Any, _: Any) -> Any:
         if isinstance(_expect(data, "text or a list", str, list, tuple), str):
@@ -120,7 +123,8 @@ def _converter(brief: bool) -> "cattrs.Converter":
     reads(bool, lambda value, _: _expect(value, "true or false", bool))
     reads(bytes, lambda value, _: base64.b64decode(value, validate=True))
     reads(Message, one_of("role", ROLES))
-    reads(Decision, one_of("decision", DECISIONS))
+    reads(Decision, decision)
+    reads(Decision | None, lambda data, _: None if data is None else decision(data, _))
     reads(Image | File, attachment)
     reads(str | tuple[Part, ...], content)
     converter.register_structure_hook_func(

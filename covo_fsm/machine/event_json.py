@@ -19,8 +19,8 @@ Private = Literal["errors", "thinking", "history", "tool_data"]
 PRIVATE_FIELDS: dict[str, set[str]] = {
     "errors": {"error"},
     "thinking": {"thinking"},
-    "history": {"message", "messages"},
-    "tool_data": {"arguments", "malformed", "result", "data", "detail", "decided_by"},
+    "history": {"message", "messages", "aside"},
+    "tool_data": {"arguments", "malformed", "result", "data", "detail", "decided_by", "decisions"},
 }
 
 

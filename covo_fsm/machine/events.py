@@ -14,10 +14,12 @@ from covo_fsm.messages import (
     Usage,
 )
 from covo_fsm.model import DeltaKind
-from covo_fsm.result import Status
+from covo_fsm.result import Decision, Status
 
-SkipReason = Literal["pending", "denied", "invalid", "cancelled"]
+SkipReason = Literal["pending", "held", "denied", "invalid", "cancelled"]
 Entry = Literal["prompt", "continue", "resume", "replace_history"]
+
+WRITTEN_IF_SET = {"json": "if set"}  # marks a field that JSON leaves out while it has its default
 
 
 class EventType(StrEnum):
@@ -41,10 +43,15 @@ class EventType(StrEnum):
 
 @frozen
 class TurnContext:
-    """Which turn this is, counting from 1, and the ids of the open calls that it takes up."""
+    """Which turn this is, counting from 1, and the ids of the open calls that it takes up.
+
+    A turn with a `purpose` is an aside: a hook's own request, such as for a summary. It has the
+    number of the turn that it comes before or after.
+    """
 
     number: int = 1
     open_calls: tuple[str, ...] = ()
+    purpose: str = field(default="", metadata=WRITTEN_IF_SET)
 
 
 # Events have no slots: a frozen class with a __dict__ is built in half the time.
@@ -69,11 +76,15 @@ class Closing(Event):
 
 @frozen(slots=False)
 class AgentStart(Event):
-    """A run begins. `parent_run_id` names the run whose tool or hook started it."""
+    """A run begins. `parent_run_id` names the run whose tool or hook started it.
+
+    A run that takes up open calls has the `decisions` that it acts on, by the ids in `pending`.
+    """
 
     type = EventType.AGENT_START
     entry: Entry = "prompt"
     parent_run_id: str | None = None
+    decisions: dict[str, Decision] | None = field(default=None, metadata=WRITTEN_IF_SET)
 
 
 @frozen(slots=False)
@@ -106,11 +117,15 @@ class MessageUpdate(Event):
 
 @frozen(slots=False)
 class MessageEnd(Closing):
-    """The attempt is over. `message` is the reply, as far as it arrived."""
+    """The attempt is over. `message` is the reply, as far as it arrived.
+
+    The reply in an aside is no answer. Its text is in `aside`, and `message` is empty.
+    """
 
     type = EventType.MESSAGE_END
     message: AssistantMessage = EMPTY_REPLY
     usage: Usage = NO_USAGE
+    aside: str = field(default="", metadata=WRITTEN_IF_SET)
 
 
 @frozen(slots=False)

@@ -11,9 +11,10 @@ from attrs import fields_dict
 
 from covo_fsm.errors import IllegalTransition, UsageError
 from covo_fsm.machine.converter import structure
-from covo_fsm.machine.core import TRIGGERS, Edge, Hooks, legal_events
+from covo_fsm.machine.dispatch import TRIGGERS, Hooks, legal_events, take_now
 from covo_fsm.machine.events import EVENT_CLASSES, AgentEvent, Step, TurnContext
 from covo_fsm.machine.position import Position
+from covo_fsm.machine.table import Row
 
 Handler = Callable[[AgentEvent], object]
 
@@ -87,11 +88,11 @@ class Lifecycle(Position):
 
     def fire(self, event: AgentEvent) -> None:
         """Emit a newly made event object."""
-        TRIGGERS[event.type].trigger(self, event)
+        take_now(self, event)
 
-    def fire_hooked(self, event: AgentEvent | Step, hooks: Hooks) -> Awaitable[None]:
+    def fire_hooked(self, event: AgentEvent | Step, hooks: Hooks) -> Awaitable[bool]:
         """Emit a newly made event object, between its edge's guards and callbacks."""
-        return TRIGGERS[event.type].trigger_hooked(self, event, hooks)
+        return TRIGGERS[event.type].trigger(self, event, hooks)
 
     def flush(self) -> None:
         """Call `flush` on each handler that has one."""
@@ -109,9 +110,10 @@ class Lifecycle(Position):
         found = (next((getattr(h, n) for n in names if hasattr(h, n)), None) for h in handlers)
         return [method for method in found if method is not None]
 
-    def enter(self, edge: Edge, event: Any) -> None:
-        Position.enter(self, edge, event)
-        if type(event) is Step:
+    def arrive(self, row: Row, event: Any) -> None:
+        """Take note of an event whose edge has been taken, and tell the subscribers."""
+        Position.arrive(self, row, event)
+        if row.silent:
             return
         # No one has seen the event yet, so it may still be written to.
         header = event.__dict__

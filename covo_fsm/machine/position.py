@@ -1,6 +1,6 @@
 """Where a run stands, and the rules that the table's edges ask of it."""
 
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any
 
 from covo_fsm.machine.events import (
     MessageEnd,
@@ -10,21 +10,7 @@ from covo_fsm.machine.events import (
     ToolSkipped,
     TurnStart,
 )
-
-if TYPE_CHECKING:
-    from covo_fsm.machine.core import Edge
-
-State = Literal["idle", "agent", "turn", "message", "tool", "turn_end", "agent_end"]
-
-DEPTHS: dict[State, int] = {
-    "idle": 0,
-    "agent": 1,
-    "turn": 2,
-    "message": 3,
-    "tool": 3,
-    "turn_end": 1,
-    "agent_end": 0,
-}
+from covo_fsm.machine.table import SCOPES, Row, State
 
 
 class Position:
@@ -39,15 +25,12 @@ class Position:
     @property
     def depth(self) -> int:
         """How deep the state lies: 0 outside a run, 1 in it, 2 in a turn, 3 in message or tool."""
-        return DEPTHS[self.state]
+        return len(SCOPES[self.state])
 
-    def enter(self, edge: "Edge", event: Any) -> None:
-        """Move along an edge."""
-        self.state = edge.dest or self.state  # type: ignore[assignment]
-        if edge.when is not None:  # the edges that ask about the turn are those that change it
-            self._note(event)
-
-    def _note(self, event: Any) -> None:
+    def arrive(self, row: Row, event: Any) -> None:
+        """Take note of an event whose edge has been taken."""
+        if row.when is None:  # the edges that ask about the turn are those that change it
+            return
         kind = type(event)
         if kind is ToolExecutionStart:
             self.waiting.remove(event.call_id)

@@ -1,6 +1,7 @@
 """A limit on what one run may spend."""
 
 import asyncio
+import threading
 from typing import Any
 
 from covo_fsm import (
@@ -19,10 +20,12 @@ class BudgetExceeded(RunDenied):
 
 
 class BudgetHook(BaseLifecycleHook[Any]):
-    """Ends a run as `denied` once it has spent its tokens, its tool calls or its time.
+    """Ends a run as `denied` once it and its sub-agents have spent their budget.
 
-    Tokens are checked before each model request, so the last reply may go over. A batch of calls
-    that does not fit is refused whole. Time interrupts what the run is waiting for.
+    Args:
+        max_tokens: Checked before each model request, so the last reply may go over.
+        max_tool_calls: A batch of calls that does not fit is refused whole.
+        max_seconds: This interrupts what the run is waiting for.
     """
 
     def __init__(
@@ -32,47 +35,85 @@ class BudgetHook(BaseLifecycleHook[Any]):
         max_tool_calls: int | None = None,
         max_seconds: float | None = None,
     ) -> None:
-        limits = [n for n in (max_tokens, max_tool_calls, max_seconds) if n is not None]
-        if not limits or not all(limit >= 0 for limit in limits):
+        self._limits = max_tokens, max_tool_calls, max_seconds
+        given = [limit for limit in self._limits if limit is not None]
+        if not given or not all(limit >= 0 for limit in given):
             raise UsageError(
                 "give max_tokens, max_tool_calls or max_seconds, none of them negative"
             )
+        self._accounts: dict[str, _Account] = {}  # by run
+
+    def before_any_run(self, context: AgentContext[Any]) -> None:
+        account = self._accounts[context.run_id] = _Account(context, *self._limits)
+        context.pass_down(hook=account)
+
+    def after_any_run(self, context: AgentContext[Any]) -> None:
+        self._accounts.pop(context.run_id).close()
+
+    def before_model_call(self, context: ModelContext[Any]) -> None:
+        self._accounts[context.run_id].before_model_call(context)
+
+    def after_model_call(self, context: ModelContext[Any]) -> None:
+        self._accounts[context.run_id].after_model_call(context)
+
+    def before_tool_batch(self, context: BatchContext[Any]) -> None:
+        self._accounts[context.run_id].before_tool_batch(context)
+
+
+class _Account:
+    """What one run has spent. It is a hook of that run's sub-agents too, on any thread."""
+
+    def __init__(
+        self,
+        run: RunContext[Any],
+        max_tokens: int | None,
+        max_tool_calls: int | None,
+        max_seconds: float | None,
+    ) -> None:
+        self._run = run
         self._max_tokens = max_tokens
         self._max_tool_calls = max_tool_calls
         self._max_seconds = max_seconds
-        self._tool_calls: dict[str, int] = {}  # by run
-        self._timers: dict[str, asyncio.TimerHandle] = {}
+        self._tokens = self._tool_calls = 0
+        self._lock = threading.Lock()
+        self._loop = asyncio.get_running_loop()
+        self._timer = None
+        if max_seconds is not None:
+            self._timer = self._loop.call_later(max_seconds, self._out_of_time)
 
-    def before_any_run(self, context: AgentContext[Any]) -> None:
-        if self._max_seconds is not None:
-            loop = asyncio.get_running_loop()
-            timer = loop.call_later(self._max_seconds, context.stop, self._out_of_time())
-            self._timers[context.run_id] = timer
-
-    def after_any_run(self, context: AgentContext[Any]) -> None:
-        self._tool_calls.pop(context.run_id, None)
-        if timer := self._timers.pop(context.run_id, None):
-            timer.cancel()
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
 
     def before_model_call(self, context: ModelContext[Any]) -> None:
-        if self._max_tokens is not None and context.usage.total_tokens >= self._max_tokens:
-            raise BudgetExceeded(f"the run has spent its budget of {self._max_tokens} tokens")
-        self._check_time(context)
+        # The run's own count has what tools add, but a sub-agent's tokens only once that has ended.
+        tokens = max(self._tokens, self._run.usage.total_tokens)
+        if self._max_tokens is not None and tokens >= self._max_tokens:
+            raise self._exceeded(f"{self._max_tokens} tokens")
+        self._check_time()
+
+    def after_model_call(self, context: ModelContext[Any]) -> None:
+        with self._lock:
+            self._tokens += context.response_usage.total_tokens
 
     def before_tool_batch(self, context: BatchContext[Any]) -> None:
-        self._check_time(context)
-        total = self._tool_calls.get(context.run_id, 0) + len(context.calls)
-        if self._max_tool_calls is not None and total > self._max_tool_calls:
-            error = BudgetExceeded(f"over the run's budget of {self._max_tool_calls} tool calls")
-            context.stop(error)  # a refused batch alone would let the run go on
-            raise error
-        self._tool_calls[context.run_id] = total
+        self._check_time()
+        with self._lock:
+            self._tool_calls += len(context.calls)
+            is_over = self._max_tool_calls is not None and self._tool_calls > self._max_tool_calls
+        if is_over:
+            raise self._exceeded(f"{self._max_tool_calls} tool calls")
 
-    def _check_time(self, context: RunContext[Any]) -> None:
+    def _check_time(self) -> None:
         # A run that never waits gives the timer no chance to fire.
-        timer = self._timers.get(context.run_id)
-        if timer and timer.when() <= asyncio.get_running_loop().time():
-            context.stop(self._out_of_time())
+        if self._timer and self._timer.when() <= self._loop.time():
+            self._out_of_time()
 
-    def _out_of_time(self) -> BudgetExceeded:
-        return BudgetExceeded(f"the run has spent its budget of {self._max_seconds:g} seconds")
+    def _out_of_time(self) -> None:
+        self._exceeded(f"{self._max_seconds:g} seconds")
+
+    def _exceeded(self, budget: str) -> BudgetExceeded:
+        """Stop the run. A refusal alone would end only a batch, or only a sub-agent."""
+        error = BudgetExceeded(f"the run has spent its budget of {budget}")
+        self._run.stop(error)
+        return error

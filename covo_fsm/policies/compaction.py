@@ -5,14 +5,16 @@ from collections.abc import Awaitable, Callable, Sequence
 from inspect import isawaitable
 from typing import Any
 
+from attrs import define
+
 from covo_fsm import (
     Agent,
     AgentContext,
     AssistantMessage,
     BaseLifecycleHook,
     ContextOverflow,
-    CovoError,
     CutReply,
+    Deny,
     Message,
     ModelContext,
     Provider,
@@ -23,6 +25,7 @@ from covo_fsm import (
     UserMessage,
 )
 from covo_fsm._support.log import logger
+from covo_fsm.sessions import attachment_notes, clipped, estimate_tokens, open_calls
 
 log = logger("covo_fsm.compaction")
 
@@ -31,8 +34,13 @@ Strategy = Callable[
     [Sequence[Message], RunContext[Any]], Sequence[Message] | Awaitable[Sequence[Message]]
 ]
 
-DUE = "covo_fsm.compaction_due"  # in the session's state, since the next turn may be another run's
-ATTACHMENT_TOKENS = 1000
+# These are in the session's state, since the next turn may be another run's.
+DUE = "covo_fsm.compaction_due"
+FAILED_AT = "covo_fsm.compaction_failed_at"  # the history's size, in tokens
+
+SUMMARY = "[A model's summary of the conversation so far]"
+LONGEST_MESSAGE = 16_000  # characters of one message that a summary is made from
+MOST_ATTACHMENTS_NAMED = 20
 INSTRUCTIONS = (
     "Summarise the conversation that follows, for the assistant who will carry it on. Keep the "
     "user's goals, decisions, facts, names, numbers, and what has and has not been done. "
@@ -43,23 +51,13 @@ REQUEST = "<conversation>\n{}\n</conversation>\n\nNow write the summary, as inst
 SHORTEST_SPLIT = 1000  # characters
 
 
-def estimate_tokens(message: Message) -> int:
-    """A rough count, at four bytes a token."""
-    text, attachments = message.text, 0
-    if isinstance(message, AssistantMessage):
-        text += message.thinking + "".join(f"{c.name}{c.arguments}" for c in message.tool_calls)
-    elif isinstance(message, ToolResult):
-        attachments = len(message.attachments)
-    else:
-        attachments = sum(not isinstance(part, str) for part in message.parts)
-    size = len(text) if text.isascii() else len(text.encode(errors="replace"))
-    return 4 + size // 4 + attachments * ATTACHMENT_TOKENS
+def split(
+    messages: Sequence[Message], keep_tokens: int, prompt: Message | None = None
+) -> tuple[list[Message], list[Message]]:
+    """The messages to drop, and those to keep: the latest, and the task that they work on.
 
-
-def split(messages: Sequence[Message], keep_tokens: int) -> tuple[list[Message], list[Message]]:
-    """The messages to drop, and those to keep: the latest, with the prompt that they answer.
-
-    The last step is kept whatever its size, and calls stay with their results.
+    The last step is kept whatever its size, and calls stay with their results. `prompt` is that of
+    the run under way, if it has one.
     """
     cut, spent = len(messages), 0
     for index in reversed(range(len(messages))):
@@ -68,11 +66,25 @@ def split(messages: Sequence[Message], keep_tokens: int) -> tuple[list[Message],
             break
         if not isinstance(messages[index], ToolResult):
             cut = index
-    dropped, kept = list(messages[:cut]), list(messages[cut:])
-    prompts = [index for index, message in enumerate(dropped) if message.role == "user"]
-    if prompts and kept[0].role != "user":
-        kept.insert(0, dropped.pop(prompts[-1]))
-    return dropped, kept
+    task = _task_before(cut, messages, prompt)
+    dropped = [message for index, message in enumerate(messages[:cut]) if index not in task]
+    return dropped, [*(messages[index] for index in task), *messages[cut:]]
+
+
+def _task_before(cut: int, messages: Sequence[Message], prompt: Message | None) -> list[int]:
+    """The places of what the user has said since the last answer: a prompt, and any steering."""
+    said = [index for index in range(cut) if messages[index].role == "user"]
+    answers = [index for index in range(cut) if _is_answer(messages[index])]
+    start = next((index for index in said if messages[index] is prompt), None)
+    if start is None:
+        is_finished = any(map(_is_answer, messages[cut:-1]))
+        start = cut if is_finished else max(answers, default=0)
+    task = [i for i in said if i >= start and not messages[i].text.startswith(SUMMARY)]
+    return task or (said[-1:] if messages[cut].role != "user" else [])
+
+
+def _is_answer(message: Message) -> bool:
+    return isinstance(message, AssistantMessage) and not (message.tool_calls or message.unfinished)
 
 
 class Trim:
@@ -83,41 +95,65 @@ class Trim:
 
 
 class Summarise:
-    """Puts a summary in place of the old messages, written by `model` or else by the run's own."""
+    """Puts a summary in place of the old messages.
+
+    Its request is an aside of the run: it has the run's settings, transforms, hooks and events.
+
+    Args:
+        model: Who writes it. By default, the run's own model.
+        instructions: That model's system prompt.
+    """
 
     def __init__(
         self, model: Provider | str | None = None, instructions: str = INSTRUCTIONS
     ) -> None:
-        self._agent: Agent[Any, str] = Agent(model, system_prompt=instructions)
+        self._models = Agent(model).models
+        self._instructions = instructions
 
     async def __call__(self, dropped: Sequence[Message], context: RunContext[Any]) -> list[Message]:
-        summary = await self._summary("\n\n".join(map(_as_text, dropped)), context)
-        return [UserMessage(f"[A model's summary of the conversation so far]\n{summary}")]
+        messages = await context.transform(dropped)
+        summary = await self._summary("\n\n".join(map(_as_text, messages)), context)
+        attached = [note for message in messages for note in attachment_notes(message)]
+        return [UserMessage("\n".join([SUMMARY, *attached[-MOST_ATTACHMENTS_NAMED:], summary]))]
 
     async def _summary(self, text: str, context: RunContext[Any]) -> str:
         try:
-            result = await self._agent.run(
-                REQUEST.format(text), model=self._agent.models or context.model
+            reply = await context.ask_model(
+                [UserMessage(REQUEST.format(text))],
+                system_prompt=self._instructions,
+                models=self._models,
+                purpose="summary",
+                transformed=True,
             )
-        except CovoError as error:
-            if error.result is not None:
-                context.add_usage(error.result.usage)
+        except (ContextOverflow, CutReply) as error:
             # Text that only just fits the window leaves no room for its summary.
-            if not isinstance(error, ContextOverflow | CutReply) or len(text) < SHORTEST_SPLIT:
+            is_filtered = isinstance(error, CutReply) and error.is_filtered
+            if is_filtered or len(text) < SHORTEST_SPLIT:
                 raise
             halves = text[: len(text) // 2], text[len(text) // 2 :]
             return "\n".join([await self._summary(half, context) for half in halves])
-        context.add_usage(result.usage)
-        return result.output
+        return reply.text
 
 
 def _as_text(message: Message) -> str:
-    # Results are stored as they finish, so only the ids say which call each one answers.
-    if isinstance(message, ToolResult):
-        return f"{'error' if message.is_error else 'result'} of {message.call_id}: {message.text}"
     calls = message.tool_calls if isinstance(message, AssistantMessage) else ()
     lines = [f"{c.id} calls {c.name}({json.dumps(c.arguments, ensure_ascii=False)})" for c in calls]
-    return f"{message.role}: " + "\n".join(filter(None, [message.text, *lines]))
+    parts = [message.text, *lines, *attachment_notes(message)]
+    text = "\n".join(clipped(part, LONGEST_MESSAGE) for part in parts if part)
+    # Results are stored as they finish, so only the ids say which call each one answers.
+    if isinstance(message, ToolResult):
+        return f"{'error' if message.is_error else 'result'} of {message.call_id}: {text}"
+    return f"{message.role}: {text}"
+
+
+@define
+class _Watch:
+    """What the hook knows of one run."""
+
+    prompt: Message | None = None
+    has_overflowed: bool = False  # and has had its one retry
+    counted: tuple[Message, ...] = ()
+    size: int = 0
 
 
 class CompactionHook(BaseLifecycleHook[Any]):
@@ -140,8 +176,7 @@ class CompactionHook(BaseLifecycleHook[Any]):
             raise UsageError("strategy is Trim(), Summarise(), or a function like them")
         self._strategy: Strategy = strategy or Summarise()
         self._max_tokens = max_tokens
-        self._overflowed: set[str] = set()  # the runs that have had their one retry
-        self._counted: dict[str, tuple[tuple[Message, ...], int]] = {}  # by run
+        self._watches: dict[str, _Watch] = {}  # by run
 
     async def compact(
         self, agent: Agent[Any, Any], session_id: str, **options: Any
@@ -156,46 +191,64 @@ class CompactionHook(BaseLifecycleHook[Any]):
             return None
         stand_in = self._strategy(dropped, context)
         messages = [*(await stand_in if isawaitable(stand_in) else stand_in), *kept]
-        context.state.pop(DUE, None)
+        for key in (DUE, FAILED_AT):
+            context.state.pop(key, None)
         return messages
 
     def _split(self, context: RunContext[Any]) -> tuple[list[Message], list[Message]]:
         # The model may count more than we estimate, so half goes in any case.
-        messages = context.messages
-        return split(messages, min(self._keep_tokens, sum(map(estimate_tokens, messages)) // 2))
+        messages, watch = context.messages, self._watches.get(context.run_id, _Watch())
+        keep_tokens = min(self._keep_tokens, sum(map(estimate_tokens, messages)) // 2)
+        return split(messages, keep_tokens, watch.prompt)
 
     def _size(self, context: RunContext[Any]) -> int:
         """The history's estimated tokens. Only what is new since the last turn is counted."""
-        messages, (known, size) = context.messages, self._counted.get(context.run_id, ((), 0))
-        if messages[: len(known)] != known:
-            known, size = (), 0
-        size += sum(map(estimate_tokens, messages[len(known) :]))
-        self._counted[context.run_id] = messages, size
-        return size
+        messages, watch = context.messages, self._watches[context.run_id]
+        if messages[: len(watch.counted)] != watch.counted:
+            watch.counted, watch.size = (), 0
+        watch.size += sum(map(estimate_tokens, messages[len(watch.counted) :]))
+        watch.counted = messages
+        return watch.size
+
+    def _may_try(self, context: RunContext[Any]) -> bool:
+        """What failed once would probably fail, and be paid for, at every turn."""
+        return bool(self._size(context) > 2 * context.state.get(FAILED_AT, 0))
+
+    def before_any_run(self, context: AgentContext[Any]) -> None:
+        self._watches[context.run_id] = _Watch()
+
+    def after_any_run(self, context: AgentContext[Any]) -> None:
+        del self._watches[context.run_id]
 
     async def before_turn(self, context: RunContext[Any]) -> None:
-        due = context.state.pop(DUE, False)
-        if not due and self._size(context) <= self._max_tokens:
+        if context.turn == 1:
+            said = (message for message in reversed(context.messages) if message.role == "user")
+            self._watches[context.run_id].prompt = next(said, None)
+        is_due = context.state.get(DUE) or self._size(context) > self._max_tokens
+        if not is_due or open_calls(context.messages):  # a turn that takes up calls asks no model
             return
+        context.state.pop(DUE, None)
         try:
-            messages = await self.compacted(context)
+            messages = await self.compacted(context) if self._may_try(context) else None
+        except Deny:
+            raise
         except Exception:
             log.warning("compaction failed, so the history is as it was", exc_info=True)
+            context.state[FAILED_AT] = self._size(context)
             return
         if messages is not None:
             await context.replace_history(messages)
 
     def after_model_call(self, context: ModelContext[Any]) -> None:
+        watch = self._watches[context.run_id]
+        if context.request.purpose:
+            return
         if context.status == "completed":
-            self._overflowed.discard(context.run_id)
+            watch.has_overflowed = False
             if context.response_usage.total_tokens > self._max_tokens:
                 context.state[DUE] = True
-        elif isinstance(context.error, ContextOverflow) and context.run_id not in self._overflowed:
-            self._overflowed.add(context.run_id)
-            if self._split(context)[0]:
+        elif isinstance(context.error, ContextOverflow) and not watch.has_overflowed:
+            watch.has_overflowed = True
+            if self._may_try(context) and self._split(context)[0]:
                 context.state[DUE] = True
                 context.retry_in_new_turn()
-
-    def after_any_run(self, context: AgentContext[Any]) -> None:
-        self._overflowed.discard(context.run_id)
-        self._counted.pop(context.run_id, None)

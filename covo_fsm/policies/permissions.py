@@ -6,7 +6,7 @@ from inspect import isawaitable
 from itertools import combinations
 from typing import Any, Literal, get_args
 
-from covo_fsm import ApprovalRequired, Deny, ToolContext, ToolHook, UsageError
+from covo_fsm import Agent, ApprovalRequired, Deny, ToolContext, ToolHook, UsageError
 
 Permission = Literal["allow", "deny", "ask"]
 Rule = Permission | Callable[[ToolContext[Any]], Permission | Awaitable[Permission]]
@@ -16,7 +16,8 @@ class ToolPermissions:
     """An extension that allows a call, denies it, or asks for a person's approval.
 
     `rules` maps a tool's name, or a pattern like "read_*", to a permission or to a function of the
-    context that gives one. The name goes before the patterns, and those go in order.
+    context that gives one. The name goes before the patterns, and those go in order. The rules also
+    bind the agent's sub-agents. `default` is for its own tools that no rule names.
     """
 
     shareable = True
@@ -47,6 +48,20 @@ class ToolPermissions:
     def init(self, agent: object) -> None:
         """Nothing to set up."""
 
+    async def after_init(self, agent: Agent[Any, Any]) -> None:
+        """Raise `UsageError` for a rule that fits no tool: a mistyped denial would deny nothing."""
+        names = [tool.name for tool in agent.tools]
+        if self._unused(names):
+            names = [tool.name for tool in await agent.reachable_tools()]
+        for key in self._unused(names):
+            raise UsageError(
+                f"{self.name}: the rule for {key!r} fits no tool. "
+                f"The tools: {', '.join(names) or 'none':.2000}"
+            )
+
+    def _unused(self, names: list[str]) -> list[str]:
+        return [key for key in self._rules if not any(fnmatchcase(name, key) for name in names)]
+
     def dispose(self) -> None:
         """Nothing to clean up."""
 
@@ -55,8 +70,15 @@ class ToolPermissions:
         return [self._permit]
 
     async def _permit(self, context: ToolContext[Any]) -> None:
+        context.pass_down(guard=self._permit_in_subagent)
+        await self._apply(context, self._default)
+
+    async def _permit_in_subagent(self, context: ToolContext[Any]) -> None:
+        await self._apply(context, "allow")
+
+    async def _apply(self, context: ToolContext[Any], default: Rule) -> None:
         matching = (rule for key, rule in self._rules.items() if fnmatchcase(context.name, key))
-        rule = self._rules.get(context.name) or next(matching, self._default)
+        rule = self._rules.get(context.name) or next(matching, default)
         answer = rule(context) if callable(rule) else rule
         permission = self._checked(await answer if isawaitable(answer) else answer)
         if permission == "deny":

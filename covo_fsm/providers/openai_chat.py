@@ -140,9 +140,12 @@ class ChatWire(Wire):
             )
             for index, call in enumerate(message.tool_calls)
         ]
-        wire: dict[str, Any] = {"role": "assistant", "content": message.text or NO_REPLY}
+        text = message.text
+        if "think_tags" in echo and "field" not in echo:  # it goes back where it came from
+            text = f"<think>{message.thinking}</think>\n\n{text}"
+        wire: dict[str, Any] = {"role": "assistant", "content": text or NO_REPLY}
         if calls:
-            wire |= {"content": message.text or None, "tool_calls": calls}
+            wire |= {"content": text or None, "tool_calls": calls}
             if self.vendor.reasoning_with_calls:
                 wire["reasoning_content"] = ""
         wire |= {key: echo[key] for key in ("reasoning_details", "extra_content") if key in echo}

@@ -1,11 +1,7 @@
 """Our sockets, kept within the process's limit on open files, whatever their loop or server."""
 
-import asyncio
 import socket
 import sys
-import threading
-from collections import deque
-from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 from weakref import WeakSet
@@ -14,6 +10,7 @@ import aiohttp
 from httpx_aiohttp import AiohttpTransport
 
 from covo_fsm._support.process import PerProcess
+from covo_fsm._support.slots import Slots
 
 # A router forgets a connection that is silent for minutes, as it is while a model thinks.
 # Each system has some of these: seconds until the first probe (twice), between probes, and probes.
@@ -30,39 +27,7 @@ def most_requests() -> int:
     return max(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2 - 32, 1)
 
 
-class Slots:
-    """A semaphore of `most_requests()` for all event loops. Who comes first is served first."""
-
-    def __init__(self) -> None:
-        self._lock = threading.RLock()  # the collector may end a request at any point
-        self._taken = 0
-        self._queue: deque[Future[None]] = deque()
-
-    async def take(self) -> None:
-        with self._lock:
-            if self._taken < most_requests():
-                self._taken += 1
-                return
-            turn: Future[None] = Future()
-            self._queue.append(turn)
-        try:
-            await asyncio.wrap_future(turn)
-        except BaseException:
-            if not turn.cancel():  # the slot had just been handed over
-                self.give_back()
-            raise
-
-    def give_back(self) -> None:
-        with self._lock:
-            while self._queue:
-                turn = self._queue.popleft()
-                if turn.set_running_or_notify_cancel():
-                    turn.set_result(None)
-                    return
-            self._taken -= 1
-
-
-slots = PerProcess(Slots)
+slots = PerProcess(lambda: Slots(most_requests))
 _idle: PerProcess[WeakSet[object]] = PerProcess(WeakSet)
 
 

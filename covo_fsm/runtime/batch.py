@@ -1,56 +1,110 @@
-"""The `tool` state: every call of a turn is run or skipped, and its result stored."""
+"""The `tool` state: the calls of one reply, taken in order.
+
+They go in waves. Neighbours that may overlap form one wave, and any other call is a wave of its
+own. A wave begins when the one before it has ended. If that has left a call waiting for a
+decision, the later waves are held, and a later run takes them up.
+"""
 
 import asyncio
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Sequence
+from itertools import groupby
 
 from covo_fsm.hooks.chain import status_of_call
 from covo_fsm.hooks.contexts import BatchContext
 from covo_fsm.machine.events import BATCH_CLOSES, BATCH_OPENS
+from covo_fsm.machine.table import TOOL_BATCH
 from covo_fsm.messages import ToolCall, ToolResult
 from covo_fsm.model import ToolSpec
+from covo_fsm.runtime.config import Config
+from covo_fsm.runtime.recorder import Recorder
+from covo_fsm.runtime.run import Run
 from covo_fsm.runtime.scope import Scope
 from covo_fsm.runtime.tool_call import Call
 
-if TYPE_CHECKING:
-    from covo_fsm.runtime.state import RunState
-
 
 async def run_batch(
-    run: "RunState", tool_calls: Sequence[ToolCall], offered: tuple[ToolSpec, ...] | None
+    run: Run,
+    recorder: Recorder,
+    config: Config,
+    tool_calls: Sequence[ToolCall],
+    offered: tuple[ToolSpec, ...] | None,
 ) -> None:
     """Settle the calls of the reply just made, or with no `offered`, those of an earlier run."""
-    decided = run.session.decisions if offered is None else {}
-    results: dict[str, ToolResult] = {}
-    calls = [Call(run, call, offered, results) for call in tool_calls]
-    context = BatchContext(run, tuple([each.call for each in calls]), results, decided)
+    calls = {call.id: Call(run, recorder, config, call, offered) for call in tool_calls}
+    shown = tuple([each.call for each in calls.values()])
+    decisions = run.session.decisions if offered is None else {}
+    context = BatchContext(run, shown, decisions, lambda: _results(calls))
     scope = Scope(run, context, lambda status, error: BATCH_CLOSES)
     try:
         await run.ready()
         await scope.open(BATCH_OPENS, status_of_call)
     except BaseException as refusal:
-        for call in calls:
-            await call.skip(refusal)
+        for call in calls.values():
+            await call.refuse(refusal)
         return
     async with scope:
-        if len(calls) > 1 and run.config.max_parallel_tools > 1:
-            await _side_by_side(run, calls)
-        # In order; or after the tasks, for any that was cancelled from outside before it began.
-        for number, call in enumerate(calls):
-            if not call.begun:
-                await call.settle(let_reader_in=number > 0)
-        if run.session.calls:
+        undecided: list[Call] = []
+        for number, ids in enumerate(_waves(shown, config)):
+            wave = [calls[id] for id in ids]
+            if undecided:
+                askers = [call.asked_by for call in undecided]
+                for call in wave:
+                    await call.hold(askers)
+            else:
+                await _settle(run, wave, config.max_parallel_tools, let_reader_in=number > 0)
+            undecided += [call for call in wave if call.is_open]
+        if undecided:
             context._ended("paused", None)
 
 
-async def _side_by_side(run: "RunState", calls: list[Call]) -> None:
-    limit = run.config.max_parallel_tools
+def calls_that_wait(
+    calls: Sequence[ToolCall], config: Config, offered: tuple[ToolSpec, ...]
+) -> list[str]:
+    """The calls of a new reply that go on record as waiting, and need a write of their own.
+
+    The rest count as started from the moment that the reply is stored, which saves that write. They
+    are those that nothing can delay, and those that no later run may take for runnable.
+    """
+    all_guarded = config.tool_hooks or TOOL_BATCH in config.chain.phases
+    first = () if all_guarded else set(next(_waves(calls, config), [])[: config.max_parallel_tools])
+    return [
+        call.id
+        for call in calls
+        if config.tools.was_offered(call.name, offered)
+        and (call.id not in first or config.tools[call.name].is_guarded)
+    ]
+
+
+def _waves(calls: Sequence[ToolCall], config: Config) -> Iterator[list[str]]:
+    def may_overlap(call: ToolCall) -> bool:
+        tool = config.tools.get(call.name)
+        return config.max_parallel_tools > 1 and (tool is None or tool.parallel)
+
+    for overlapping, neighbours in groupby(calls, may_overlap):
+        ids = [call.id for call in neighbours]
+        yield from [ids] if overlapping else ([id] for id in ids)
+
+
+def _results(calls: dict[str, Call]) -> tuple[ToolResult, ...]:
+    return tuple(call.stored_result for call in calls.values() if call.stored_result)
+
+
+async def _settle(run: Run, wave: list[Call], limit: int, let_reader_in: bool) -> None:
+    if len(wave) > 1:
+        await _side_by_side(run, wave, limit, let_reader_in)
+    # A lone call; or one whose task was cancelled from outside before it began.
+    for call in wave:
+        if not call.has_begun:
+            await call.settle(let_reader_in)
+
+
+async def _side_by_side(run: Run, calls: list[Call], limit: int, let_reader_in: bool) -> None:
     queued = iter(calls[limit:])
     running: set[asyncio.Task[None]] = set()
     all_done = asyncio.Event()
 
-    def start(call: Call, late: bool) -> None:
-        task = run.loop.create_task(call.settle(let_reader_in=late))
+    def start(call: Call, let_reader_in: bool) -> None:
+        task = run.loop.create_task(call.settle(let_reader_in))
         running.add(task)
         task.add_done_callback(ended)
 
@@ -59,12 +113,12 @@ async def _side_by_side(run: "RunState", calls: list[Call]) -> None:
         if error := asyncio.CancelledError() if task.cancelled() else task.exception():
             run.stop.request(error)
         if call := next(queued, None):
-            start(call, late=True)
+            start(call, let_reader_in=True)
         elif not running:
             all_done.set()
 
     for call in calls[:limit]:
-        start(call, late=False)
+        start(call, let_reader_in)
     while running:
         try:
             await all_done.wait()

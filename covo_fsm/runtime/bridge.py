@@ -1,17 +1,20 @@
 """Calling the async engine from sync code, through an event loop on a daemon thread."""
 
 import asyncio
-import atexit
 import contextvars
-import os
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
+from functools import wraps
 from queue import SimpleQueue
-from typing import Any, Self, TypeVar
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
+from covo_fsm._support.process import ExitStage, PerProcess, at_exit
 from covo_fsm._support.threads import WAITING_THREAD, Job, on_new_thread
 from covo_fsm.runtime.stop import GRACE
+from covo_fsm.tools.threads import note_interrupt
 
+P = ParamSpec("P")
+S = TypeVar("S")
 T = TypeVar("T")
 
 
@@ -36,44 +39,38 @@ class _LoopThread(threading.Thread):
         self.join(GRACE + 1)
 
 
-_lock = threading.Lock()
-_shared: "_LoopThread | None" = None
-_inherited: list[object] = []
+class _SharedThread:
+    """The one loop of a process's `_sync` calls, which starts at the first of them."""
+
+    def __init__(self) -> None:
+        self.thread: _LoopThread | None = None
+        self._lock = threading.Lock()
+
+    def get(self) -> _LoopThread:
+        with self._lock:
+            self.thread = self.thread or _LoopThread()
+            return self.thread
+
+
+_shared = PerProcess(_SharedThread)
 # Set below a call that blocks the shared loop: nothing there can use that loop.
 _shared_is_blocked = contextvars.ContextVar("covo_fsm_blocked", default=False)
 
 
-def _shared_thread() -> _LoopThread:
-    global _shared
-    with _lock:
-        _shared = _shared or _LoopThread()
-        return _shared
-
-
-def _after_fork() -> None:
-    global _lock, _shared
-    _inherited.append(_shared)  # collecting it would disturb the parent, whose sockets it shares
-    _lock, _shared = threading.Lock(), None
-
-
-@atexit.register
-def _at_exit() -> None:
-    global _shared
-    if _shared is not None:
-        _shared.finish()
-        _shared = None
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+@at_exit(ExitStage.RUNS)
+def _end_shared_loop() -> None:
+    thread, _shared.value.thread = _shared.value.thread, None
+    if thread is not None:
+        thread.finish()
 
 
 class Bridge:
     """Runs coroutines for the calling thread, which can take jobs from them while it waits."""
 
     def __init__(self) -> None:
-        self.temporary = _shared_is_blocked.get() or threading.current_thread() is _shared
-        self._thread = _LoopThread() if self.temporary else _shared_thread()
+        shared = _shared.value
+        self.temporary = _shared_is_blocked.get() or threading.current_thread() is shared.thread
+        self._thread = _LoopThread() if self.temporary else shared.get()
         self._jobs: SimpleQueue[Job] = SimpleQueue()
         self._lock = threading.Lock()
         self._open = True
@@ -114,12 +111,10 @@ class Bridge:
 
         loop.call_soon_threadsafe(lambda: tasks.append(loop.create_task(main())))
         try:
-            while not outcome:
-                self._jobs.get()()
+            self._serve_until(outcome)
         except BaseException:
             loop.call_soon_threadsafe(cancel)
-            while not outcome:
-                self._jobs.get()()
+            self._serve_until(outcome)
             raise
         value, error = outcome.pop()
         if error is not None:
@@ -127,8 +122,33 @@ class Bridge:
         result: T = value
         return result
 
+    def _serve_until(self, outcome: list[Any]) -> None:
+        try:
+            while not outcome:
+                self._jobs.get()()
+        except BaseException as error:
+            note_interrupt(error)
+            raise
+
 
 def call_sync(work: Coroutine[Any, Any, T]) -> T:
     """Wait for one coroutine."""
     with Bridge() as bridge:
         return bridge.call(work)
+
+
+def sync_twin(
+    method: Callable[Concatenate[S, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[S, P], T]:
+    """An async method as one that waits for its result."""
+
+    @wraps(method, assigned=("__module__", "__annotations__"))
+    def twin(self: S, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        result: T = call_sync(getattr(self, method.__name__)(*args, **kwargs))
+        return result
+
+    twin.__name__, twin.__doc__ = (
+        f"{method.__name__}_sync",
+        f"The sync twin of `{method.__name__}`.",
+    )
+    return twin

@@ -1,4 +1,4 @@
-"""Subscribers that keep a run's events for async readers. Both stay on the run's loop."""
+"""Where a run's events wait for async readers, and how far the run may get ahead of them."""
 
 import asyncio
 from collections import deque
@@ -7,22 +7,35 @@ from itertools import islice
 
 from covo_fsm.errors import EventsLost, UsageError
 from covo_fsm.machine.events import AgentEvent
-from covo_fsm.runtime.state import RunState
 
 LEAD = 256  # how many events a run gets ahead of its reader
 BACKLOG = 10_000  # how many are kept for a reader, where the run cannot wait for it
 
 
-class _Feed:
-    def __init__(self, run: RunState, limit: int | None) -> None:
-        self.run = run
-        self.events: deque[AgentEvent] = deque(maxlen=limit)
-        self.ended = False
-        self._readers: list[asyncio.Future[None]] = []
+class Feed:
+    """That of a run with no reader. Like the others, it stays on the run's event loop."""
+
+    has_reader = False
+    is_behind = False  # the run must wait in `catch_up`; it looks at this once a token
+    is_flooded = False  # progress that cannot wait goes untold
+
+    async def catch_up(self) -> None:
+        """Wait until the run may go on."""
 
     def end(self) -> None:
         """No more events will come."""
-        self.ended = True
+
+
+class _Events(Feed):
+    has_reader = True
+
+    def __init__(self, limit: int | None) -> None:
+        self.events: deque[AgentEvent] = deque(maxlen=limit)
+        self._has_ended = False
+        self._readers: list[asyncio.Future[None]] = []
+
+    def end(self) -> None:
+        self._has_ended = True
         self._wake()
 
     def _wake(self) -> None:
@@ -32,7 +45,7 @@ class _Feed:
         self._readers.clear()
 
     async def _news(self) -> None:
-        reader = self.run.loop.create_future()
+        reader = asyncio.get_running_loop().create_future()
         self._readers.append(reader)
         try:
             await reader
@@ -41,39 +54,38 @@ class _Feed:
             raise
 
 
-class Pipe(_Feed):
+class Pipe(_Events):
     """For `stream`: each event is read once, and a slow reader slows the run."""
 
-    def __init__(self, run: RunState) -> None:
-        super().__init__(run, None)
+    def __init__(self) -> None:
+        super().__init__(None)
         self._drained = asyncio.Event()
-        run.wait_for_reader = self._wait_for_reader
 
     def __call__(self, event: AgentEvent) -> None:
         self.events.append(event)
         if self._readers:
             self._wake()
-        if len(self.events) >= LEAD and self.run.wait_for_reader:
-            self.run.reader_is_behind = True
-            self.run.reader_is_flooded = len(self.events) >= BACKLOG
+        if len(self.events) >= LEAD and self.has_reader:
+            self.is_behind = True
+            self.is_flooded = len(self.events) >= BACKLOG
 
-    async def _wait_for_reader(self) -> None:
+    async def catch_up(self) -> None:
         self._drained.clear()
         await self._drained.wait()
 
     def let_go(self) -> None:
         """Stop holding the run back."""
-        self.run.wait_for_reader = None
+        self.has_reader = False
         self._caught_up()
 
     def _caught_up(self) -> None:
-        self.run.reader_is_behind = self.run.reader_is_flooded = False
+        self.is_behind = self.is_flooded = False
         self._drained.set()
 
     async def fill(self) -> bool:
         """Wait until there are events. Returns `False` if there will be none."""
-        while not self.events and not self.ended:
-            if self.run.reader_is_behind:
+        while not self.events and not self._has_ended:
+            if self.is_behind:
                 self._caught_up()
             await self._news()
         return bool(self.events)
@@ -86,13 +98,12 @@ class Pipe(_Feed):
         return taken
 
 
-class Log(_Feed):
+class Log(_Events):
     """For `start`: the latest events, for any number of readers, none of whom slows the run."""
 
-    def __init__(self, run: RunState) -> None:
-        super().__init__(run, BACKLOG)
+    def __init__(self) -> None:
+        super().__init__(BACKLOG)
         self._count = 0
-        run.wait_for_reader = self._let_readers_in
 
     def __call__(self, event: AgentEvent) -> None:
         self.events.append(event)
@@ -100,25 +111,26 @@ class Log(_Feed):
         if self._readers:
             self._wake()
         if not self._count % LEAD:
-            self.run.reader_is_behind = True
+            self.is_behind = True
 
-    async def _let_readers_in(self) -> None:
-        self.run.reader_is_behind = False
+    async def catch_up(self) -> None:
+        self.is_behind = False
         await asyncio.sleep(0)
 
-    async def join(self, after: int | None) -> tuple[Sequence[AgentEvent], int]:
+    def join(
+        self, after: int | None, snapshots: Sequence[AgentEvent]
+    ) -> tuple[Sequence[AgentEvent], int]:
         """What a new reader gets first, and the `seq` that it has then read up to."""
         if not isinstance(after, int | None):
             raise UsageError(f"after is the seq of an event, an integer, not {after!r:.40}")
         missed = list(self.events) if after is None else self._since(after)
-        snapshots = self.run.snapshots()
         # A snapshot is of now. Older custom events would spoil it, so it follows them again.
         again = snapshots if any(event.type == "custom" for event in missed) else []
         return [*snapshots, *missed, *again], max(self._count - 1, -1 if after is None else after)
 
     async def take(self, after: int) -> Sequence[AgentEvent]:
         """The events after this `seq`, once there are any."""
-        while self._count - 1 <= after and not self.ended:
+        while self._count - 1 <= after and not self._has_ended:
             await self._news()
         return self._since(after)
 

@@ -7,17 +7,18 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Generic, Self, TypeVar
 
-from covo_fsm.hooks.chain import log, status_of
+from covo_fsm._support.log import log
+from covo_fsm.hooks.chain import status_of
 from covo_fsm.machine.events import AgentEvent
 from covo_fsm.machine.lifecycle import Handler
-from covo_fsm.machine.position import State
+from covo_fsm.machine.table import State
 from covo_fsm.messages import Prompt
 from covo_fsm.result import Output, RunResult
-from covo_fsm.runtime.feeds import Log, Pipe
-from covo_fsm.runtime.loop import drive
-from covo_fsm.runtime.state import RunState
+from covo_fsm.runtime.feeds import Feed, Log, Pipe
+from covo_fsm.runtime.loop import AgentLoop
 
 T = TypeVar("T")
+NO_READER = Feed()
 
 
 def _wake(visitor: "Future[None]") -> None:
@@ -28,7 +29,7 @@ def _wake(visitor: "Future[None]") -> None:
 class Controls:
     """What any thread may do with a run."""
 
-    def __init__(self, run: RunState) -> None:
+    def __init__(self, run: AgentLoop) -> None:
         self._run = run
 
     @property
@@ -39,7 +40,7 @@ class Controls:
     @property
     def session_id(self) -> str | None:
         """The run's session, if it has one."""
-        return self._run.session_id
+        return self._run.session.id
 
     @property
     def state(self) -> State:
@@ -59,18 +60,20 @@ class Controls:
         return self._run.subscribe(handler)
 
 
-class Run(Controls, Generic[Output]):
-    """A run in its own task."""
+class Handle(Controls, Generic[Output]):
+    """A run in its own task. `make_run` is given the feed that this kind of handle reads."""
 
-    def __init__(self, run: RunState) -> None:
-        super().__init__(run)
+    def __init__(self, make_run: Callable[[Feed], AgentLoop], feed: Feed = NO_READER) -> None:
+        super().__init__(make_run(feed))
         self._ended = asyncio.Event()
         self._result_asked = False
         self._visitors: set[Future[None]] = set()  # those who wait on other loops
 
-    def _start(self, when_done: "Callable[[Run[Any]], None]") -> None:
+    def _start(self, when_done: "Callable[[Handle[Any]], None]") -> None:
         self._when_done = when_done
-        self._task = self._run.loop.create_task(drive(self._run), name="covo-fsm run")
+        if callable(feed := self._run.feed):
+            self._run.lifecycle.subscribe(feed)
+        self._task = self._run.loop.create_task(self._run.drive(), name="covo-fsm run")
         self._task.add_done_callback(self._done)
 
     def _done(self, task: "asyncio.Task[None]") -> None:
@@ -82,6 +85,7 @@ class Run(Controls, Generic[Output]):
             self._finished()
 
     def _finished(self) -> None:
+        self._run.feed.end()
         self._ended.set()
         self._when_done(self)
         for visitor in list(self._visitors):
@@ -151,13 +155,12 @@ class Run(Controls, Generic[Output]):
             log.error("run %s failed, with no caller waiting", self.run_id, exc_info=failure)
 
 
-class StreamedRun(Run[Output]):
+class StreamedRun(Handle[Output]):
     """What `agent.stream` gives. Iterate over it for the events."""
 
-    def __init__(self, run: RunState) -> None:
-        super().__init__(run)
-        self._pipe = Pipe(run)
-        run.lifecycle.subscribe(self._pipe)
+    def __init__(self, make_run: Callable[[Feed], AgentLoop]) -> None:
+        self._pipe = Pipe()
+        super().__init__(make_run, self._pipe)
 
     def __aiter__(self) -> Self:
         return self
@@ -169,13 +172,9 @@ class StreamedRun(Run[Output]):
         raise StopAsyncIteration
 
     async def result(self) -> RunResult[Output]:
-        """Wait for the end, as `Run.result` does. The run no longer waits for its reader."""
+        """Wait for the result, or raise. The run no longer waits for its reader."""
         self._run.on_loop(self._pipe.let_go)
         return await super().result()
-
-    def _finished(self) -> None:
-        self._pipe.end()
-        super()._finished()
 
     async def _leave(self, with_error: bool) -> None:
         """End the block. A failure that `result` has not reported must not pass for success."""
@@ -187,13 +186,12 @@ class StreamedRun(Run[Output]):
             raise failure
 
 
-class DetachedRun(Run[Output]):
+class DetachedRun(Handle[Output]):
     """What `agent.start` and `agent.attach` give. It runs on whether or not anyone listens."""
 
-    def __init__(self, run: RunState) -> None:
-        super().__init__(run)
-        self._log = Log(run)
-        run.lifecycle.subscribe(self._log)
+    def __init__(self, make_run: Callable[[Feed], AgentLoop]) -> None:
+        self._log = Log()
+        super().__init__(make_run, self._log)
 
     async def events(self, after: int | None = None) -> AsyncIterator[AgentEvent]:
         """The snapshots, then the events after that `seq` (or all that are kept), to the end."""
@@ -209,12 +207,14 @@ class DetachedRun(Run[Output]):
         return self.events()
 
     async def _join(self, after: int | None) -> tuple[Sequence[AgentEvent], int]:
-        return await self._on_its_loop(partial(self._log.join, after))
+        async def join() -> tuple[Sequence[AgentEvent], int]:
+            return self._log.join(after, self._run.config.snapshots(self._run.context))
+
+        return await self._on_its_loop(join)
 
     async def _take(self, after: int) -> Sequence[AgentEvent]:
         return await self._on_its_loop(partial(self._log.take, after))
 
     def _finished(self) -> None:
-        self._log.end()
         self._log_unheard_failure()
         super()._finished()

@@ -1,127 +1,236 @@
 """The agent loop. It moves only by firing triggers, which a `Scope` does as it opens and closes."""
 
+from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from covo_fsm.errors import MaxTurnsExceeded
+from covo_fsm._support.threads import uninterrupted
+from covo_fsm.errors import (
+    CovoError,
+    MaxTurnsExceeded,
+    ProviderError,
+    UnsupportedContent,
+    UsageError,
+)
+from covo_fsm.hooks.chain import awaited, name_of, status_of
 from covo_fsm.hooks.contexts import CURRENT_RUN, AgentContext, RunContext
+from covo_fsm.hooks.host import CALLER, Aside
 from covo_fsm.machine.events import AgentEnd, AgentStart, TurnContext, TurnEnd, TurnStart
-from covo_fsm.result import Status
-from covo_fsm.runtime.batch import run_batch
-from covo_fsm.runtime.model_call import ask, build_request
-from covo_fsm.runtime.persist import append
-from covo_fsm.runtime.results import abandoned
+from covo_fsm.machine.table import AGENT_RUN
+from covo_fsm.messages import AssistantMessage, Message, UserMessage
+from covo_fsm.model import ModelRequest
+from covo_fsm.result import RunResult, Status
+from covo_fsm.runtime.batch import calls_that_wait, run_batch
+from covo_fsm.runtime.config import Config
+from covo_fsm.runtime.feeds import Feed
+from covo_fsm.runtime.model_call import ModelCalls
+from covo_fsm.runtime.recorder import Recorder
+from covo_fsm.runtime.requests import transformed
+from covo_fsm.runtime.run import Run, RunInput
 from covo_fsm.runtime.scope import Scope, as_run_error
+from covo_fsm.sessions.history import sendable
+from covo_fsm.sessions.session import Session, decisions_in
+from covo_fsm.tools.notes import abandoned
 
-if TYPE_CHECKING:
-    from covo_fsm.runtime.state import RunState
 
+class AgentLoop(Run):
+    """A run with the loop that drives it. Read from `drive` down."""
 
-async def drive(run: "RunState") -> None:
-    """The run's own task. It never raises: the outcome is `run.result` and `run.stop.cause`."""
-    parent = CURRENT_RUN.get()
-    CURRENT_RUN.set(run.context)
-    context = AgentContext(run, run.prompt)
-    phases = run.parts.hooks.phases
-    if run.prompt is None:
-        phases = {name: pairs for name, pairs in phases.items() if "agent_run" not in name}
-    scope = Scope(run, context, partial(_agent_end, run, context), phases)
-    try:
-        run.stop.check()
-        await scope.open(AgentStart(run.entry, parent.run_id if parent else None))
+    def __init__(
+        self, config: Config, session: Session, given: RunInput, feed: Feed, agent_id: int
+    ) -> None:
+        super().__init__(config, session, given, feed, agent_id)
+        self.result: RunResult[Any] | None = None
+        self._given = given
+        self._recorder = Recorder(self)
+        self._model_calls = ModelCalls(self)
+        self._is_answered = False
+        self._is_aside = False
+        self._output: Any = None
+
+    async def drive(self) -> None:
+        """The run's own task. It never raises: the outcome is `result` and `stop.cause`."""
+        given, parent = self._given, CURRENT_RUN.get()
+        parent_id = parent.run_id if parent else None
+        CURRENT_RUN.set(self.context)
+        CALLER.set(None)
+        context = AgentContext(self, given.prompt)
+        phases = self.config.chain.phases
+        if given.prompt is None:
+            phases = {phase: pairs for phase, pairs in phases.items() if phase != AGENT_RUN}
+        scope = Scope(self, context, partial(self._agent_end, context), phases)
+        decisions = decisions_in(given.decided) if given.decided else None
+        try:
+            self.stop.check()
+            await scope.open(AgentStart(given.entry, parent_id, decisions))
+            async with scope:
+                try:
+                    await self._converse(context._prompt)
+                except BaseException as error:
+                    self.stop.record(as_run_error(error))
+                await self._wind_up(context)
+            await self._recorder.save()  # what after-hooks have put in the state
+        except BaseException as error:
+            self.stop.record(as_run_error(error))
+        await self.release()
+
+    async def _converse(self, prompt: UserMessage | None) -> None:
+        session, given = self.session, self._given
+        self.stop.check()
+        if given.edit is not None:
+            with self.stop.interruptible():
+                messages = await awaited(given.edit(self.context))
+            if messages is not None:
+                await self.replace_history(messages)
+            return
+        if prompt is not None:
+            await self._store_prompt(prompt)
+        elif session.calls:
+            await self._recorder.save(*given.decided)
+            await self._take_turn(open_calls=tuple(session.calls))
+        elif given.entry == "resume":  # perhaps all was done but the telling
+            self._conclude(self.config, session.history.messages[-1])
+
+        turns = 0
+        while not session.calls and not (self._is_answered and self.steering.shut_if_empty()):
+            await self._recorder.steering(len(session.inbox))
+            self.stop.check()
+            if turns == self.config.max_turns:
+                raise MaxTurnsExceeded(
+                    f"no answer after {turns} turns; raise max_turns to allow more"
+                )
+            turns += 1
+            await self._take_turn()
+
+    async def _store_prompt(self, prompt: UserMessage) -> None:
+        """What earlier runs have left comes first: open calls, and steering."""
+        for call in list(self.session.history.open_calls.values()):
+            await self._recorder.result(abandoned(call, self.session.calls[call.id]))
+        await self._recorder.steering(self.steering.from_earlier_runs)
+        self.stop.check()
+        await self._recorder.prompt(prompt, self._given.prompt_id)
+
+    async def _take_turn(self, open_calls: tuple[str, ...] = ()) -> None:
+        """A reply and its calls; or first of all, the calls that an earlier run left open."""
+        self.stop.check()
+        self._is_answered = False
+        self.turn += 1
+        config, turn, context = self.config, TurnContext(self.turn, open_calls), RunContext(self)
+        scope = Scope(self, context, lambda status, error: TurnEnd(status, error, turn))
+        await scope.open(TurnStart(turn))
+        async with scope:
+            if open_calls:
+                calls = list(self.session.history.open_calls.values())
+                await run_batch(self, self._recorder, config, calls, offered=None)
+            else:
+                await self._reply(config, context)
+            if self.session.calls:
+                context._ended("paused", None)
+
+    async def _reply(self, config: Config, turn: RunContext[Any]) -> None:
+        attempt = await self._model_calls.reply(config)
+        if attempt.failure or attempt.rejection:  # the next turn asks again
+            turn._ended(attempt.context.status or "failed", attempt.context.error)
+            return
+        reply, offered = attempt.message, attempt.context.request.tools
+        waiting = calls_that_wait(reply.tool_calls, config, offered) if reply.tool_calls else ()
+        stored = await self._recorder.reply(reply, waiting)
+        if reply.tool_calls:  # if they could not be stored, the run is stopping, and skips them
+            await run_batch(self, self._recorder, config, (stored or reply).tool_calls, offered)
+        elif stored:
+            self._conclude(config, stored)
+
+    def _conclude(self, config: Config, message: Message) -> None:
+        """Take a stored message as the answer, if it is one."""
+        if isinstance(message, AssistantMessage) and not message.unfinished:
+            self._output = config.output_of(message.text)
+            self._is_answered = True
+
+    async def _wind_up(self, context: AgentContext[Any]) -> None:
+        session = self.session
+        self.steering.shut()
+        await self._recorder.steering(len(session.inbox))
+        if session.calls and not self.is_stopping and self._given.edit is None:
+            context._ended("paused", None)
+            if session.id is None:  # it needs one to be resumed by
+                await session.keep(self.config.store)
+                self.lifecycle.session_id = session.id
+        await self._recorder.save()
+
+    def _agent_end(self, context: AgentContext[Any], status: Status, error: str | None) -> AgentEnd:
+        context._result = self._settle(status)
+        return AgentEnd(status, error, self.usage)
+
+    def _settle(self, status: Status) -> RunResult[Any]:
+        session = self.session
+        messages = tuple(session.history.messages)
+        self.has_ended = True
+        self.result = RunResult(
+            status, self.run_id, session.id, messages, self.usage, session.pending, self._output
+        )
+        return self.result
+
+    async def release(self) -> None:
+        """After the last event: let the session go, and flush the subscribers."""
+        self.steering.shut()
+        try:
+            await self.session.close()
+        except BaseException as error:
+            self.stop.record(error)
+        for flush in self.lifecycle.flushers("aflush", "flush") if self.result else ():
+            try:
+                with self.stop.patient():
+                    await awaited(flush())
+            except BaseException as error:
+                self.stop.record(error)
+        if (cause := self.stop.cause) is not None:
+            result = self.result or self._settle(status_of(cause))
+            if isinstance(cause, CovoError):
+                cause.result = result
+
+    # What hooks and middleware can ask of the loop
+
+    async def save_state(self) -> None:
+        if self.session.has_unsaved_state:
+            await uninterrupted(self._recorder.save())
+
+    async def replace_history(self, messages: Sequence[Message]) -> None:
+        await self._recorder.replace(messages)
+
+    async def transform(self, messages: Sequence[Message]) -> Sequence[Message]:
+        limits = self.session.limits.get(name_of(self.model))
+        return await transformed(self, self.config, messages, limits)
+
+    async def ask_model(self, aside: Aside) -> AssistantMessage:
+        takes_up_calls = self.session.calls and self._given.edit is None
+        if self._is_aside or takes_up_calls or self.lifecycle.depth != 1:
+            raise UsageError("ask_model is for between turns, one at a time, with no call open")
+        if not (aside.models or self.config.models):
+            raise UsageError("this agent has no model: pass models=")
+        self._is_aside = True
+        try:
+            messages = aside.messages if aside.transformed else await self.transform(aside.messages)
+            request = ModelRequest(
+                sendable(messages),
+                aside.system_prompt,
+                (),
+                self.config.settings,
+                purpose=aside.purpose,
+            )
+            # A stop may cancel the hook that asks, and the scopes of this turn must still close.
+            return await uninterrupted(self._take_aside(request, aside))
+        finally:
+            self._is_aside = False
+
+    async def _take_aside(self, request: ModelRequest, aside: Aside) -> AssistantMessage:
+        """A turn with no turn hooks, since one of those is asking. Its failure is that hook's."""
+        turn, context = TurnContext(self.turn, (), aside.purpose), RunContext(self)
+        scope = Scope(self, context, lambda status, error: TurnEnd(status, error, turn), {})
+        self.stop.check()
+        await scope.open(TurnStart(turn))
         async with scope:
             try:
-                await _converse(run, context)
-            except BaseException as error:
-                run.stop.record(as_run_error(error))
-            await _wind_up(run, context)
-        await _save(run)  # what after-hooks have put in the state
-    except BaseException as error:
-        run.stop.record(as_run_error(error))
-    await run.release()
-
-
-async def _converse(run: "RunState", context: AgentContext[Any]) -> None:
-    session = run.session
-    run.stop.check()
-    if run.edit is not None:
-        await run.edit(run)
-        return
-    if context._prompt is not None:
-        for call in list(session.history.open_calls.values()):
-            await append(run, abandoned(call, session.calls[call.id]))
-        await _deliver_steering(run, run.steered_earlier)
-        run.stop.check()
-        await append(run, context._prompt, prompt_id=run.prompt_id or "")
-    elif session.calls:
-        await session.decide(run.decisions)
-        await _take_turn(run, open_calls=tuple(session.calls))
-    elif run.entry == "resume":  # perhaps all was done but the telling
-        run.conclude(session.history.messages[-1])
-
-    turns = 0
-    while not session.calls and not (run.answered and run.refuse_steering(if_idle=True)):
-        await _deliver_steering(run, len(session.inbox))
-        run.stop.check()
-        if turns == run.config.max_turns:
-            raise MaxTurnsExceeded(f"no answer after {turns} turns; raise max_turns to allow more")
-        turns += 1
-        await _take_turn(run)
-
-
-async def _take_turn(run: "RunState", open_calls: tuple[str, ...] = ()) -> None:
-    run.stop.check()
-    run.answered = False
-    run.turn += 1
-    turn, context = TurnContext(run.turn, open_calls), RunContext(run)
-    scope = Scope(run, context, lambda status, error: TurnEnd(status, error, turn))
-    await scope.open(TurnStart(turn))
-    async with scope:
-        if open_calls:
-            await run_batch(run, list(run.history.open_calls.values()), offered=None)
-        else:
-            attempt = (await ask(run, await build_request(run))).context
-            if attempt.status != "completed":  # rejected, or to be tried again in a new turn
-                context._ended(attempt.status or "failed", attempt.error)
-                return
-            reply = attempt.response
-            assert reply is not None
-            stored = await append(run, reply)
-            if reply.tool_calls:
-                await run_batch(run, reply.tool_calls, attempt.request.tools)
-            elif stored is not None:
-                run.conclude(stored)
-        if run.session.calls:
-            context._ended("paused", None)
-
-
-async def _deliver_steering(run: "RunState", count: int) -> None:
-    inbox = run.session.inbox
-    for _ in range(count):
-        if not run.session.calls:  # or else it stays in the inbox, which is stored
-            message = inbox.pop(0)  # first, so that one commit moves it
-            await append(run, message, if_unwritten=partial(inbox.insert, 0, message))
-
-
-async def _wind_up(run: "RunState", context: AgentContext[Any]) -> None:
-    run.refuse_steering()
-    await _deliver_steering(run, len(run.session.inbox))
-    if run.session.calls and run.stop.cause is None and run.edit is None:
-        context._ended("paused", None)
-        if run.session_id is None:
-            await run.session.keep(run.config.store)
-            run.session_id = run.lifecycle.session_id = run.session.id
-    await _save(run)
-
-
-async def _save(run: "RunState") -> None:
-    await run.session.save()
-    if run.session.state_error:
-        raise run.session.state_error
-
-
-def _agent_end(
-    run: "RunState", context: AgentContext[Any], status: Status, error: str | None
-) -> AgentEnd:
-    context._result = run.settle(status)
-    return AgentEnd(status, error, run.usage)
+                return (await self._model_calls.aside(self.config, request, aside.models)).message
+            except (ProviderError, UnsupportedContent) as error:
+                context._ended("failed", failure := error)
+        raise failure

@@ -1,217 +1,155 @@
-"""The `message` state: build a request, and make attempts at it until one is answered."""
+"""Getting a reply: retries, failover, smaller requests, and corrections."""
 
 import asyncio
 import random
-from contextlib import aclosing
+from collections.abc import Iterator, Sequence
 from itertools import count
-from typing import TYPE_CHECKING
 
+from covo_fsm._support.log import log
 from covo_fsm.errors import (
     CutReply,
-    Deny,
-    InvalidHistory,
+    EmptyReply,
     InvalidOutput,
     ProviderError,
     Refusal,
     ReplyRejected,
-    UsageError,
     describe,
 )
-from covo_fsm.hooks.chain import awaited, log, name_of
-from covo_fsm.hooks.contexts import ModelContext
-from covo_fsm.machine.events import REPLY_ACCEPTED, MessageEnd, MessageStart, MessageUpdate
-from covo_fsm.messages import EMPTY_REPLY, AssistantMessage, ToolResult, Usage, UserMessage
-from covo_fsm.model import Delta, Finish, ModelRequest, Provider
-from covo_fsm.result import Status
+from covo_fsm.hooks.chain import name_of
+from covo_fsm.messages import Message, ToolResult, UserMessage
+from covo_fsm.model import ModelRequest, Provider
+from covo_fsm.runtime.attempt import Attempt, Failure
+from covo_fsm.runtime.config import Config
 from covo_fsm.runtime.reply import Reply
-from covo_fsm.runtime.scope import InnerScope
-from covo_fsm.sessions.history import sendable
-
-if TYPE_CHECKING:
-    from covo_fsm.runtime.state import RunState
+from covo_fsm.runtime.requests import Requests, TurnRequests
+from covo_fsm.runtime.run import Run
 
 FIRST_WAIT, LONGEST_WAIT = 0.5, 8.0
-MAX_PAUSES = 10
 LONGEST_RETRY_AFTER = 120.0  # a server that asks for more is not waited for
+NUDGE = "Your reply was empty. Go on: answer the user, or call a tool."
 
 
-async def build_request(run: "RunState") -> ModelRequest:
-    """This turn's request: the history through the transforms, the system prompt, the tools."""
-    parts, context = run.parts, run.context
-    messages = (*run.history.for_model, *run.corrections)
-    with run.stop.interruptible():
-        for owner, transform in parts.transforms:
-            changed = await awaited(transform(list(messages), context))
-            try:
-                messages = sendable(changed)
-            except InvalidHistory as error:
-                raise InvalidHistory(f"{owner}.transform_context: {error}") from None
-        prompts = []
-        for source, part in parts.system_prompts:
-            text = part if isinstance(part, str) else await awaited(part(context))
-            if not isinstance(text, str | None):
-                raise UsageError(f"{source} must return text, not {type(text).__name__}")
-            prompts.append(text)
-        tools = await parts.toolbox.offered(context)
-    output = run.config.output.spec if run.config.output else None
-    system_prompt = "\n\n".join(filter(None, prompts))
-    return ModelRequest(messages, system_prompt, tools, run.settings, output, run.reformatting)
+class ModelCalls:
+    """A run's requests to its models. It owns what one turn's reply leaves for the next."""
 
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._corrections: list[Message] = []  # rejected replies and why: sent, and never stored
+        self._times_corrected = 0
+        self._reformatting = False  # the last answer did not fit the output type
+        self._pauses = 0  # unfinished replies in a row
 
-async def ask(run: "RunState", request: ModelRequest) -> "Attempt":
-    """Make attempts until one needs no other, and return that one.
+    async def reply(self, config: Config) -> Attempt:
+        """A turn's last attempt. Unless that was accepted, the next turn asks again."""
+        requests = TurnRequests(self._run, config, self._corrections, self._reformatting)
+        attempt = await self._ask(config, self._in_order(config), requests)
+        self._pauses = self._pauses + 1 if attempt.message.unfinished else 0
+        if attempt.rejection:
+            self._ask_for_correction(config, attempt)
+        elif self._needs_nudge(config, attempt):
+            self._times_corrected += 1
+            self._corrections = [*self._corrections, UserMessage(NUDGE)]
+        elif not attempt.failure:
+            self._corrections, self._times_corrected, self._reformatting = [], 0, False
+        return attempt
 
-    Each model gets its retries before the next takes over. The run then stays with that one.
-    """
-    numbers = count(1)
-    errors: list[tuple[str, ProviderError]] = []
-    for place, model in enumerate(run.models):
+    async def aside(
+        self, config: Config, request: ModelRequest, models: Sequence[Provider]
+    ) -> Attempt:
+        """The last attempt at a hook's own request."""
+        own = self._run.model
+        try:
+            return await self._ask(config, models or self._in_order(config), Requests(request))
+        finally:
+            self._run.model = own
+
+    def _in_order(self, config: Config) -> Sequence[Provider]:
+        """A run stays with the model that has taken over."""
+        models = config.models
+        first = next((n for n, model in enumerate(models) if model is self._run.model), 0)
+        return models[first:] + models[:first]
+
+    async def _ask(self, config: Config, models: Sequence[Provider], requests: Requests) -> Attempt:
+        """Try each model. If none takes the request, try those again that may take less."""
+        numbers = count(1)
+        while True:
+            failed: list[tuple[Provider, Attempt, Failure]] = []
+            for model in models:
+                if failed:
+                    last, _, error = failed[-1]
+                    log.warning(
+                        "%s failed (%s), so %s is asked", name_of(last), error, name_of(model)
+                    )
+                attempt = await self._with_retries(config, model, requests, numbers)
+                if not attempt.failure:
+                    requests.was_taken(model)
+                    return attempt
+                if self._wants_new_turn(config, attempt):
+                    return attempt
+                failed.append((model, attempt, attempt.failure))
+                if isinstance(attempt.failure, CutReply | Refusal):  # it has answered, in its way
+                    del failed[:-1]
+                    break
+            models = [model for model, attempt, _ in failed if requests.reduce(model, attempt)]
+            if not models:
+                *earlier, (_, _, final) = failed
+                for model, _, error in earlier:
+                    final.add_note(f"Before that, {name_of(model)} failed with {describe(error)}")
+                raise final
+
+    async def _with_retries(
+        self, config: Config, model: Provider, requests: Requests, numbers: Iterator[int]
+    ) -> Attempt:
+        run = self._run
         run.model = model
-        if errors:
-            log.warning("%s failed (%s), so %s is asked", *errors[-1], name_of(model))
+        request = await requests.for_model(model)
+        taken = run.session.history.call_ids
+        if self._corrections:
+            taken = taken | {m.call_id for m in self._corrections if isinstance(m, ToolResult)}
         for retries in count():
-            attempt = Attempt(run, model, request)
-            await attempt.make(next(numbers))
-            if (error := attempt.failure) is None or attempt.context._new_turn:
-                run.models = run.models[place:] + run.models[:place]
-                return attempt
-            if isinstance(error, CutReply | Refusal):  # the model has answered, in its way
-                raise error
-            wait = _wait_before_retry(error, retries)
-            if (
-                not error.retryable
-                or retries == run.config.max_retries
-                or wait > LONGEST_RETRY_AFTER
-            ):
-                errors.append((name_of(model), error))
+            reply = Reply(taken, request.tools, typed=request.output is not None)
+            attempt = Attempt(run, config, model, request, reply)
+            await attempt.make(next(numbers), self._pauses)
+            wait = _wait_before_retry(attempt.failure, retries)
+            if wait is None or retries == config.max_retries or attempt.context._new_turn:
                 break
             with run.stop.interruptible():
                 await asyncio.sleep(wait)
-    *earlier, (_, last) = errors
-    for name, error in earlier:
-        last.add_note(f"Before that, {name} failed with {describe(error)}")
-    raise last
+        return attempt
 
+    def _wants_new_turn(self, config: Config, attempt: Attempt) -> bool:
+        if attempt.context.request.purpose:
+            return False
+        return attempt.context._new_turn or self._needs_nudge(config, attempt)
 
-def _wait_before_retry(error: ProviderError, retries: int) -> float:
-    if error.retry_after is not None:
-        return error.retry_after
-    return min(FIRST_WAIT * 2.0 ** min(retries, 10), LONGEST_WAIT) * random.uniform(0.75, 1)
+    def _needs_nudge(self, config: Config, attempt: Attempt) -> bool:
+        """Some models say nothing after a tool's result, and would again if asked the same."""
+        return (
+            isinstance(attempt.failure, EmptyReply)
+            and self._run.session.history.messages[-1].role == "tool"
+            and self._times_corrected < config.max_corrections
+        )
 
-
-class Attempt:
-    """One request to one model: one message scope."""
-
-    def __init__(self, run: "RunState", model: Provider, request: ModelRequest) -> None:
-        self.run = run
-        self.model = model
-        self.context = ModelContext(run, request)
-        self.failure: ProviderError | None = None
-        taken = run.history.call_ids
-        if run.corrections:
-            taken = taken | {m.call_id for m in run.corrections if isinstance(m, ToolResult)}
-        self.reply = Reply(taken, request.tools)
-        # Until the checks accept a reply, its updates wait here, and no event has its text.
-        self.held: list[MessageUpdate] | None = [] if run.parts.hooks.holds_updates else None
-
-    async def make(self, number: int) -> None:
-        """Go from `message_start` to `message_end`. A provider's error is left in `failure`."""
-        run, context = self.run, self.context
-        scope = InnerScope(run, context, self._message_end)
-        await run.ready()
-        await scope.open(MessageStart(name_of(self.model), number))
-        async with scope:
-            try:
-                message = await self._receive()
-            except ProviderError as error:
-                self.failure = error
-                context._ended("failed", error)
-                return
-            try:
-                if (finish := self.reply.finish) and finish.reason == "malformed":
-                    raise Deny(finish.detail)
-                if not message.tool_calls and not message.unfinished:
-                    await self._check_output(message)
-                await run.lifecycle.fire_hooked(REPLY_ACCEPTED, scope)
-            except Deny as denial:
-                context._ended("rejected", denial)
-            else:
-                await self._release()
-        if isinstance(context.error, Deny):
-            self._ask_for_correction(message, context.error)
-        elif run.corrections:
-            run.corrections, run.rejections, run.reformatting = [], 0, False
-
-    async def _receive(self) -> AssistantMessage:
-        run, reply, stop = self.run, self.reply, self.run.stop
-        tell = run.lifecycle.fire if self.held is None else self.held.append
-        try:
-            with stop.interruptible():
-                async with aclosing(self.model.stream(self.context.request)) as items:
-                    async for item in items:
-                        if type(item) is Delta:
-                            tell(reply.add(item))
-                            if run.reader_is_behind or stop.cause is not None:
-                                await run.ready()
-                        elif isinstance(item, Usage):
-                            reply.usage = item
-                        elif isinstance(item, Finish):
-                            reply.finish = item
-                        else:
-                            raise UsageError(
-                                f"{name_of(self.model)}.stream yielded {type(item).__name__}, "
-                                "not a Delta, Usage or Finish"
-                            )
-        finally:
-            run.usage += reply.usage
-            self.context._response_usage = reply.usage
-            self.context._finish = reply.finish
-        message = self.context._response = reply.message()
-        reply.require_whole(message)
-        run.pauses = run.pauses + 1 if message.unfinished else 0
-        if run.pauses > MAX_PAUSES:
-            raise CutReply(f"the provider paused its reply more than {MAX_PAUSES} times")
-        return message
-
-    async def _check_output(self, message: AssistantMessage) -> None:
-        self.run.reformatting = True
-        output = self.run.output_of(message)
-        self.run.reformatting = False
-        if (validate := self.run.config.validate_output) is None:
-            return
-        try:
-            with self.run.stop.interruptible():
-                verdict = await awaited(validate(output))
-            if verdict is not None and verdict is not True and verdict is not output:
-                if verdict:  # a reason or a corrected value, which must not pass for consent
-                    raise UsageError("validate_output returns nothing; to refuse, raise Deny")
-                raise Deny("the output was refused")
-        except Deny as denial:
-            raise InvalidOutput(denial.reason) from denial
-        self.run.stop.check()
-
-    async def _release(self) -> None:
-        held, self.held = self.held, None
-        for update in held or ():
-            self.run.lifecycle.fire(update)
-            if self.run.reader_is_behind:
-                await self.run.ready()
-
-    def _message_end(self, status: Status, error: str | None) -> MessageEnd:
-        context = self.context
-        if self.held is not None or status == "rejected":
-            context._response = EMPTY_REPLY
-        elif context._response is None:
-            context._response = self.reply.message()
-        return MessageEnd(status, error, context._response, self.reply.usage)
-
-    def _ask_for_correction(self, message: AssistantMessage, denial: Deny) -> None:
-        run = self.run
-        if run.rejections == run.config.max_corrections:
+    def _ask_for_correction(self, config: Config, attempt: Attempt) -> None:
+        message, denial = attempt.message, attempt.rejection
+        assert denial is not None
+        if self._times_corrected >= config.max_corrections:
             if isinstance(denial, InvalidOutput):
                 raise denial
             raise ReplyRejected(denial.reason) from denial
-        run.rejections += 1
         note = f"Your reply was rejected: {denial.reason}\nCorrect it, and reply again."
         results = [ToolResult(c.id, c.name, f"Not run. {note}", True) for c in message.tool_calls]
-        run.corrections += [message, *results] if results else [message, UserMessage(note)]
+        said = [message] if message.text.strip() or results else []
+        told = results if results else [UserMessage(note)]
+        self._corrections = [*self._corrections, *said, *told]
+        self._times_corrected += 1
+        self._reformatting = attempt.misfits
+
+
+def _wait_before_retry(error: Failure | None, retries: int) -> float | None:
+    """The seconds until the next attempt, or `None` if another would not help."""
+    if not isinstance(error, ProviderError) or not error.retryable:
+        return None
+    if error.retry_after is not None:
+        return error.retry_after if error.retry_after <= LONGEST_RETRY_AFTER else None
+    return min(FIRST_WAIT * 2.0 ** min(retries, 10), LONGEST_WAIT) * random.uniform(0.75, 1)

@@ -107,7 +107,9 @@ class Reply:
         if reason == "length":
             raise CutReply("the reply was cut by the token limit", hint="raise max_tokens")
         if reason == "filter":
-            raise CutReply(f"the provider cut the reply: {detail or 'content filter'}")
+            cut = CutReply(f"the provider cut the reply: {detail or 'content filter'}")
+            cut.is_filtered = True
+            raise cut
         if reason == "refusal":
             raise Refusal(detail or "the model refused to answer")
         if reason != "stop" or message.tool_calls:

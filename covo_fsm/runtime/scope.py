@@ -2,17 +2,16 @@
 
 from collections.abc import Awaitable, Callable
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from covo_fsm.errors import Deny, RunDenied, describe
-from covo_fsm.hooks.chain import CALLBACK_OF, Hook, Phases, run_guards, run_owed, status_of
+from covo_fsm.hooks.chain import Hook, Phases, pay_back, run_guards, status_of
 from covo_fsm.hooks.contexts import RunContext
 from covo_fsm.machine.events import AgentEvent, Step
+from covo_fsm.machine.table import Phase
 from covo_fsm.result import Status
+from covo_fsm.runtime.run import Run
 from covo_fsm.runtime.stop import Stopped
-
-if TYPE_CHECKING:
-    from covo_fsm.runtime.state import RunState
 
 Closing = Callable[[Status, str | None], AgentEvent | Step]
 
@@ -28,7 +27,7 @@ class Scope:
 
     def __init__(
         self,
-        run: "RunState",
+        run: Run,
         context: RunContext[Any],
         closing: Closing | None = None,
         phases: Phases | None = None,
@@ -36,8 +35,8 @@ class Scope:
         self.run = run
         self.context = context
         self.closing = closing
-        self.hooked = run.parts.hooks.phases if phases is None else phases
-        self.owed: dict[str, list[Hook]] = {}
+        self.hooked = run.config.chain.phases if phases is None else phases
+        self.owed: dict[Phase, list[Hook]] = {}
 
     async def open(
         self, event: AgentEvent | Step, status: Callable[[BaseException], Status] = status_of
@@ -51,21 +50,21 @@ class Scope:
             self.context._ended(status(cause), cause)
             if self.context.status == "failed":  # it comes before what an after-half may raise
                 self.run.stop.record(cause)
-            for name in reversed(self.owed):
-                await self.callback(name)
+            for phase in reversed(self.owed):
+                await self.callback(phase)
             raise
 
     async def __aenter__(self) -> None:
         pass
 
-    def __aexit__(
+    async def __aexit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> Awaitable[None]:
+    ) -> None:
         context = self.context
         self.judge(error)
         assert self.closing is not None and context._status is not None
         event = self.closing(context._status, describe(context._error))
-        return self.run.lifecycle.fire_hooked(event, self)
+        await self.run.lifecycle.fire_hooked(event, self)
 
     def judge(self, error: BaseException | None) -> None:
         """Settle the status that the scope closes with."""
@@ -77,26 +76,22 @@ class Scope:
         elif self.context._status is None:
             self.context._status = "completed"
 
-    async def guard(self, name: str) -> None:
+    async def guard(self, phase: Phase) -> bool:
         with self.run.stop.interruptible():
-            await self._run_guards(name)
+            await self._run_guards(phase)
         self.run.stop.check()
+        return True
 
-    def _run_guards(self, name: str) -> Awaitable[None]:
-        owed = self.owed[CALLBACK_OF[name]] = []
-        return run_guards(self.hooked[name], self.context, owed)
+    def _run_guards(self, phase: Phase) -> Awaitable[None]:
+        owed = self.owed[phase] = []
+        return run_guards(self.hooked[phase], self.context, owed)
 
     async def write(self, event: Any) -> Any:
         return event
 
-    async def callback(self, name: str) -> None:
-        owed, stop = self.owed.get(name), self.run.stop
-        while owed:
-            try:
-                with stop.patient():
-                    await run_owed(owed, self.context)
-            except BaseException as error:
-                stop.request(error)
+    async def callback(self, phase: Phase) -> None:
+        if owed := self.owed.get(phase):
+            await pay_back(owed, self.context, self.run.stop.request, self.run.stop.patient)
 
 
 class InnerScope(Scope):

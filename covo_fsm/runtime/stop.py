@@ -7,7 +7,8 @@ that waits does so inside a `Region`, and a stop cancels only the tasks that are
 import asyncio
 from types import TracebackType
 
-from covo_fsm.hooks.chain import log, status_of
+from covo_fsm._support.log import log
+from covo_fsm.hooks.chain import status_of
 
 GRACE = 5.0  # seconds that a hook may run on after a stop
 LATE_GRACE = 1.0  # the least that a hook gets, however late it starts

@@ -1,10 +1,10 @@
 """An agent as the tool of another. The child has its own run, and no session of its own."""
 
 import sys
-from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any, Unpack
 
+from covo_fsm._support.log import log
 from covo_fsm.errors import (
     Deny,
     InvalidArguments,
@@ -13,14 +13,12 @@ from covo_fsm.errors import (
     ToolPaused,
     UsageError,
 )
-from covo_fsm.hooks.chain import log
 from covo_fsm.hooks.contexts import ToolContext
 from covo_fsm.machine.events import AgentEnd, AgentEvent, ToolExecutionStart, TurnEnd
-from covo_fsm.result import RunResult
+from covo_fsm.result import Resumption, RunResult
+from covo_fsm.sessions import export_session, import_session
 from covo_fsm.stores.memory import MemoryStore
-
-if TYPE_CHECKING:
-    from covo_fsm.agent import Agent
+from covo_fsm.tools.definition import Tool, ToolOptions, from_function
 
 Task = Annotated[str, "The whole task. The agent sees nothing else of this conversation."]
 
@@ -28,30 +26,52 @@ Task = Annotated[str, "The whole task. The agent sees nothing else of this conve
 _nesting = ContextVar("covo_fsm_nesting", default=(0, sys.maxsize))
 
 
-def subagent(agent: "Agent[Any, Any]", max_depth: int) -> Callable[..., Awaitable[Any]]:
-    """The function behind `agent.as_tool`."""
-    if not isinstance(max_depth, int) or max_depth < 1:
-        raise UsageError(f"max_depth must be an integer of at least 1, not {max_depth!r}")
+class AgentTool(Tool):
+    """What `agent.as_tool` gives: a tool that asks its `agent`."""
 
-    async def ask(context: ToolContext[Any], prompt: Task) -> Any:
-        depth, limit = _nesting.get()
-        if depth >= (limit := min(limit, max_depth)):
-            raise ToolError(f"Agents are nested {depth} deep already. Do this yourself.")
-        if not prompt.strip():
-            raise ToolError("The prompt is empty.")
-        token = _nesting.set((depth + 1, limit))
-        try:
-            return await _Child(agent, context).answer(prompt)
-        finally:
-            _nesting.reset(token)
+    def __init__(
+        self,
+        agent: Any,
+        name: str,
+        description: str,
+        max_depth: int,
+        **options: Unpack[ToolOptions],
+    ) -> None:
+        if not isinstance(max_depth, int) or max_depth < 1:
+            raise UsageError(f"max_depth must be an integer of at least 1, not {max_depth!r}")
 
-    return ask
+        async def ask(context: ToolContext[Any], prompt: Task) -> Any:
+            depth, limit = _nesting.get()
+            if depth >= (limit := min(limit, max_depth)):
+                raise ToolError(f"Agents are nested {depth} deep already. Do this yourself.")
+            if not prompt.strip():
+                raise ToolError("The prompt is empty.")
+            token = _nesting.set((depth + 1, limit))
+            try:
+                return await _Child(agent, context).answer(prompt)
+            finally:
+                _nesting.reset(token)
+
+        vars(self).update(vars(from_function(ask, name, description, options)))
+        self.agent = agent
+
+    async def check_decisions(self, paused: Resumption, deps: Any) -> None:
+        """Raise what the child would, if it were resumed with the decisions in `paused`."""
+        options = await _restored(paused, MemoryStore())
+        await self.agent.check_decisions(**options, deps=deps)
+
+
+async def _restored(paused: Resumption, store: MemoryStore) -> dict[str, Any]:
+    """Put a paused child's session in a store, and give the options that resume it."""
+    session_id = paused.memo["session"]
+    await import_session(store, session_id, "\n".join(paused.memo["records"]))
+    return {"session_id": session_id, "decisions": paused.decisions, "store": store}
 
 
 class _Child:
     """One call. A child that pauses is written into its parent's journal, and lasts as long."""
 
-    def __init__(self, agent: "Agent[Any, Any]", context: ToolContext[Any]) -> None:
+    def __init__(self, agent: Any, context: ToolContext[Any]) -> None:
         self.agent = agent
         self.context = context
         self.store = MemoryStore()
@@ -59,16 +79,11 @@ class _Child:
 
     async def answer(self, prompt: str) -> Any:
         resumed = self.context.resumed
-        options: dict[str, Any] = {"prompt": prompt}
-        if resumed is not None:
-            journal = await self.store.open(resumed.memo["session"])
-            await journal.append([record.encode() for record in resumed.memo["records"]])
-            await journal.close()
-            options = {"session_id": resumed.memo["session"], "decisions": resumed.decisions}
+        fresh = {"prompt": prompt, "store": self.store}
         try:
-            result = await self._run(options)
+            result = await self._run(await _restored(resumed, self.store) if resumed else fresh)
         except (UsageError, InvalidArguments) as error:
-            # A bad decision, here or further down: the caller hears of it, and can decide again.
+            # An approved call cannot run after all: the caller hears of it, and can decide again.
             partial = error.result
             if resumed is None or (partial and not partial.pending):
                 raise self._failure(error) from error
@@ -82,11 +97,12 @@ class _Child:
         return result.output
 
     async def _run(self, options: dict[str, Any]) -> RunResult[Any]:
-        async with self.agent.stream(deps=self.context.deps, store=self.store, **options) as run:
+        async with self.agent.stream(deps=self.context.deps, **options) as run:
             run.subscribe(self._see)  # unlike the loop below, it also sees a cancelled run end
             async for _ in run:
                 pass
-            return await run.result()
+            result: RunResult[Any] = await run.result()
+            return result
 
     def _see(self, event: AgentEvent) -> None:
         if isinstance(event, ToolExecutionStart):
@@ -95,7 +111,7 @@ class _Child:
             self.context.add_usage(event.usage)
 
     async def _pause(self, result: RunResult[Any]) -> ToolPaused:
-        records = [record.decode() for record in await self.store.read(str(result.session_id))]
+        records = (await export_session(self.store, str(result.session_id))).split("\n")
         memo = {"session": result.session_id, "records": records}
         return ToolPaused(result.pending, memo | {"tools_run": sorted(self.tools_run)})
 

@@ -1,10 +1,13 @@
-"""One tool call within a run: its events, its result, and what law 8 needs on record."""
+"""One tool call within a run: its guards, its events, its record and its result."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection
+from copy import deepcopy
+from typing import Any, NoReturn
 
 from attrs import evolve
 
 from covo_fsm._support.json import dumps, json_copy
+from covo_fsm._support.log import log
 from covo_fsm.errors import (
     ApprovalRequired,
     Deny,
@@ -12,96 +15,200 @@ from covo_fsm.errors import (
     ToolError,
     ToolPaused,
     UnsupportedContent,
+    UsageError,
 )
-from covo_fsm.hooks.chain import log, status_of_call
+from covo_fsm.hooks.chain import Pair, status_of_call
 from covo_fsm.hooks.contexts import ToolContext
 from covo_fsm.machine.events import SkipReason, ToolExecutionEnd, ToolExecutionStart, ToolSkipped
+from covo_fsm.machine.table import TOOL
 from covo_fsm.messages import File, Image, ToolCall, ToolResult
 from covo_fsm.model import ToolSpec
-from covo_fsm.result import Resumption, Status
-from covo_fsm.runtime.persist import append
-from covo_fsm.runtime.results import CANCELLED, EDITED, FAILED, REJECTED, UNKNOWN, not_run
+from covo_fsm.result import Approve, Reject, Resumption, Status
+from covo_fsm.runtime.config import Config
+from covo_fsm.runtime.recorder import Recorder
+from covo_fsm.runtime.run import Run
 from covo_fsm.runtime.scope import InnerScope
 from covo_fsm.runtime.stop import Stopped
-from covo_fsm.sessions.session import OpenCall
-from covo_fsm.tools.executor import Execution
-from covo_fsm.tools.results import render
-
-if TYPE_CHECKING:
-    from covo_fsm.runtime.state import RunState
+from covo_fsm.sessions.records import CallState, OpenCall
+from covo_fsm.tools import notes
+from covo_fsm.tools.execution import Execution
+from covo_fsm.tools.results import UnfaithfulResult, render
 
 
-class _CallScope(InnerScope):
-    __slots__ = ()
-
-    async def write(self, event: ToolExecutionStart) -> ToolExecutionStart:
-        """A call must stop being pending on record before it starts."""
-        record = self.run.session.calls[event.call_id]
-        if record.pending is not None:
-            async with self.run.writing:
-                await self.run.session.update(evolve(record, pending=None))
-                if self.run.is_stopping:  # it will not start after all
-                    await self.run.session.update(record)
-                    raise Stopped
-        return event
+class _Held(Exception):
+    """Refuses a call whose turn has not come."""
 
 
-class Call:
-    """Takes a waiting call to its end. Nothing escapes: what goes wrong stops the run instead."""
+def _hold(context: object) -> NoReturn:
+    raise _Held
 
-    __slots__ = ("begun", "call", "in_doubt", "offered", "record", "result", "results", "run")
+
+class Call(InnerScope):
+    """Takes a call as far as it can go. Nothing escapes: what goes wrong stops the run instead.
+
+    `offered` is what the model was shown, or `None` if an earlier run stored the call.
+    """
+
+    __slots__ = (
+        "_config",
+        "_execution",
+        "_in_doubt",
+        "_offered",
+        "_record",
+        "_recorder",
+        "_result",
+        "call",
+        "has_begun",
+        "stored_result",
+    )
+    context: ToolContext[Any]
 
     def __init__(
         self,
-        run: "RunState",
+        run: Run,
+        recorder: Recorder,
+        config: Config,
         call: ToolCall,
         offered: tuple[ToolSpec, ...] | None,
-        results: dict[str, ToolResult],
     ) -> None:
-        self.run = run
-        self.offered = offered
-        self.results = results
-        self.begun = False
-        self.result: ToolResult | None = None
-        # A reply that was not stored has no records.
-        self.record = record = run.session.calls.get(call.id) or OpenCall(call.id, run.run_id)
-        self.in_doubt = offered is None and (record.pending is None or record.interrupted)
-        edited = record.approval.arguments if record.approval else None
-        self.call = call if edited is None else ToolCall(call.id, call.name, edited)
+        # A reply that could not be stored has no records.
+        record = run.session.calls.get(call.id) or OpenCall(call.id, "waiting")
+        if record.arguments is not None:
+            call = ToolCall(call.id, call.name, record.arguments)
+        super().__init__(run, ToolContext(run, call, record), self._end, {})
+        self.call = call
+        self.has_begun = False
+        self.stored_result: ToolResult | None = None
+        self._recorder = recorder
+        self._config = config
+        self._offered = offered
+        self._record = record
+        self._in_doubt = offered is None and record.may_have_run
+        self._execution: Execution | None = None
+        self._result: ToolResult | None = None
+
+    @property
+    def is_open(self) -> bool:
+        """Whether it has no result yet."""
+        return self.call.id in self.run.session.calls
+
+    @property
+    def asked_by(self) -> object:
+        """The guards that asked for its approval in this run, if any did."""
+        return getattr(self.context, "_asked_by", None)
+
+    # The three ways that a batch can deal with a call
 
     async def settle(self, let_reader_in: bool) -> None:
-        """Run the call, or skip it."""
-        self.begun = True
-        run, record = self.run, self.record
-        context = ToolContext(run, self.call, record.run_id, record.approval is not None)
-        context._resumed = record.inner
+        """Run the call, unless something refuses it."""
+        self.has_begun = True
         try:
-            if record.rejection or self._must_not_repeat():
-                raise Stopped  # no guard is asked; `skip` finds the reason in the record
-            if let_reader_in:
-                await run.ready()
-            with run.stop.interruptible():
-                execution = await run.parts.toolbox.admit(context, self.offered)
-            run.stop.check()
-            scope = _CallScope(run, context, self._end, execution.phases)
-            start = ToolExecutionStart(self.call.id, self.call.name, execution.arguments)
-            await scope.open(start, status_of_call)
+            execution = await self._admit(let_reader_in)
+            self.hooked = {TOOL: execution.guards} if execution.guards else {}
+            await self.open(self._start(execution), status_of_call)
         except BaseException as refusal:
-            await self.skip(refusal)
+            await self._skip(refusal)
             return
-        async with scope:
-            await self._execute(execution, context)
-        if context.status != "paused":
+        async with self:
+            await self._execute(execution)
+        if self.context.status != "paused":
             await self._store()
 
+    async def hold(self, askers: Collection[object]) -> None:
+        """Keep the call for later, behind one that needs a decision.
+
+        If it needs one too, a person should get both questions at once. So it meets its guards now
+        if they are likely to ask: `askers` are those that have asked about other calls.
+        """
+        try:
+            execution = await self._admit(let_reader_in=False)
+            if not self._record.decision:
+                await self._raise_any_question(execution, askers)
+            raise _Held
+        except BaseException as refusal:
+            await self._skip(refusal)
+
+    async def _raise_any_question(self, execution: Execution, askers: Collection[object]) -> None:
+        """Any other verdict is premature, so it is dropped with what the guards put in `state`."""
+        state = self.run.session.state
+        before = deepcopy(state)
+        self.hooked = {TOOL: (*execution.guards, Pair("", (_hold,), ()))}
+        try:
+            with self.run.stop.interruptible():
+                asks = await execution.needs_approval()
+            if asks or any(pair in askers for pair in execution.guards):
+                await self.open(
+                    self._start(execution),
+                    lambda e: "paused" if type(e) is _Held else status_of_call(e),
+                )
+        except ApprovalRequired:
+            raise
+        except (_Held, Deny):
+            if state != before:
+                state.clear()
+                state.update(before)
+
+    async def refuse(self, refusal: BaseException) -> None:
+        """Skip the call, as its whole batch has been refused."""
+        try:
+            if isinstance(refusal, ApprovalRequired):  # no one is asked about an invalid call
+                await self._admit(let_reader_in=False)
+        except BaseException as fault:
+            refusal = fault
+        await self._skip(refusal)
+
+    # Starting
+
+    async def _admit(self, let_reader_in: bool) -> Execution:
+        if self._verdict_on_record():
+            raise Stopped  # no guard is asked; `_skip` finds the reason in the record
+        if let_reader_in:
+            await self.run.ready()
+        try:
+            with self.run.stop.interruptible():
+                self._execution = await self._config.admit(self.context, self._offered)
+        except InvalidArguments as error:
+            if not isinstance(self._record.decision, Approve) or self._in_doubt:
+                raise
+            await self._note(state="approved")  # so that it can be decided anew
+            raise UsageError(f"the approved call {self.call.id!r} cannot run. {error}") from None
+        self.run.stop.check()
+        return self._execution
+
+    def _verdict_on_record(self) -> tuple[SkipReason, str] | None:
+        record = self._record
+        if isinstance(record.decision, Reject):
+            return "denied", f"{notes.REJECTED} {record.decision.reason}".strip()
+        if self._must_not_repeat():
+            return "cancelled", notes.UNKNOWN
+        if record.state == "pending":  # whatever the guards would say now
+            return "pending", record.reason
+        return None
+
     def _must_not_repeat(self) -> bool:
-        if not self.in_doubt:
+        if not self._in_doubt:
             return False
-        tool = self.run.parts.toolbox.tools.get(self.call.name)
+        tool = self._config.tools.get(self.call.name)
         return tool is None or not tool.options.idempotent
 
-    async def _execute(self, execution: Execution, context: ToolContext[Any]) -> None:
-        stop = self.run.stop
+    def _start(self, execution: Execution) -> ToolExecutionStart:
+        return ToolExecutionStart(self.call.id, self.call.name, execution.arguments)
+
+    async def write(self, event: ToolExecutionStart) -> ToolExecutionStart:
+        """That the call starts is on record before it does, with what its guards put in `state`."""
+        record = self._record
+        if record.state == "started" and not self.run.session.has_unsaved_state:
+            return event
+        await self._recorder.save(evolve(record, state="started"))
+        if self.run.is_stopping:  # it will not start after all
+            await self._recorder.save(record)
+            raise Stopped
+        return event
+
+    # Running
+
+    async def _execute(self, execution: Execution) -> None:
+        context, stop = self.context, self.run.stop
         try:
             try:
                 with stop.interruptible():
@@ -109,93 +216,107 @@ class Call:
             except ToolPaused as pause:
                 if not pause.calls:
                     raise
-                await self._pause(pause, context)
+                await self._pause(pause)
                 return
             self._conclude(*render(context.result), is_error=False)
-            if self.result and self.result.attachments:
-                self._require_sendable(self.result)
+            self._leave_out_unsendable()
         except (ToolError, Deny) as error:
             context._ended("denied" if isinstance(error, Deny) else "failed", error)
             self._conclude(str(error))
         except Exception as error:
             log.error("tool %s failed", context.name, exc_info=error)
             context._ended("failed", error)
-            self._conclude(FAILED)
+            self._conclude(notes.UNREADABLE if type(error) is UnfaithfulResult else notes.FAILED)
         except BaseException as error:
             stop.request(error)
             context._ended("cancelled", stop.cause)
-            self._conclude(
-                UNKNOWN if execution.started or self.in_doubt else not_run(self.record, CANCELLED)
-            )
+            self._in_doubt |= execution.started
+            self._conclude_unrun(notes.CANCELLED)
 
-    async def _pause(self, pause: ToolPaused, context: ToolContext[Any]) -> None:
+    async def _pause(self, pause: ToolPaused) -> None:
         inner = Resumption(pause.calls, json_copy(pause.memo))
-        try:
-            async with self.run.writing:
-                await self.run.session.update(evolve(self.record, pending=str(pause), inner=inner))
-        except Exception as error:
-            self.run.stop.request(error)
-            raise Stopped from None
-        context._ended("paused", None)
+        if not await self._note(state="paused", reason=str(pause), inner=inner):
+            raise Stopped
+        self.context._ended("paused", None)
 
-    def _require_sendable(self, result: ToolResult) -> None:
+    def _leave_out_unsendable(self) -> None:
+        result = self._result
         try:
-            self.run.require_sendable(result)
+            if result and result.attachments:
+                self._config.require_sendable(result)
         except UnsupportedContent as error:
+            assert result is not None
             self.run.stop.request(UnsupportedContent(f"the result of {result.name}: {error}"))
             note = f"The call ran, but what it attached could not be sent: {error}"
-            self.result = evolve(result, text=f"{result.text}\n{note}".lstrip(), attachments=())
+            self._result = evolve(result, text=f"{result.text}\n{note}".lstrip(), attachments=())
 
     def _end(self, status: Status, error: str | None) -> ToolExecutionEnd:
-        return ToolExecutionEnd(status, error, self.call.id, self.call.name, self.result)
+        return ToolExecutionEnd(status, error, self.call.id, self.call.name, self._result)
 
-    async def skip(self, refusal: BaseException) -> None:
-        """Skip the call, for the reason that this exception gives."""
-        run, record = self.run, self.record
-        if not isinstance(refusal, ApprovalRequired | Deny | InvalidArguments | Stopped):
-            run.stop.request(refusal)
-        reason, detail = self._why_skipped(refusal)
-        if reason == "pending":
-            try:
-                async with run.writing:
-                    pending = evolve(record, pending=detail, interrupted=self.in_doubt)
-                    await run.session.update(pending)
-            except BaseException as error:
-                run.stop.request(error)
-                reason, detail = "cancelled", CANCELLED
-        run.lifecycle.fire(ToolSkipped(self.call.id, self.call.name, reason, detail))
-        # A stop takes no one's chance to decide away: what was pending stays so.
-        stopped = reason == "cancelled" and not self._must_not_repeat()
-        if reason == "pending" or (stopped and record.pending is not None):
-            return
-        self._conclude(UNKNOWN if self.in_doubt else not_run(record, detail))
-        await self._store()
+    # Skipping
 
-    def _why_skipped(self, refusal: BaseException) -> tuple[SkipReason, str]:
-        if rejection := self.record.rejection:
-            return "denied", f"{REJECTED} {rejection.reason}".strip()
-        if self._must_not_repeat():
-            return "cancelled", UNKNOWN
-        if isinstance(refusal, ApprovalRequired):
-            return "pending", refusal.reason
-        if isinstance(refusal, Deny):
-            return "denied", refusal.reason
-        if isinstance(refusal, InvalidArguments):
-            return "invalid", str(refusal)
-        return "cancelled", CANCELLED
+    async def _skip(self, refusal: BaseException) -> None:
+        if not isinstance(refusal, ApprovalRequired | _Held | Deny | InvalidArguments | Stopped):
+            self.run.stop.request(refusal)
+        reason, detail = self._verdict_on_record() or _verdict_of(refusal)
+        if reason in ("pending", "held") and not await self._wait(reason, detail):
+            reason, detail = "cancelled", notes.CANCELLED
+        self.run.lifecycle.fire(ToolSkipped(self.call.id, self.call.name, reason, detail))
+        # A stop takes no one's chance to decide away: what waited for a decision still does.
+        is_stopped = reason == "cancelled" and not self._must_not_repeat()
+        stays_open = is_stopped and self._record.state not in ("waiting", "started")
+        if reason not in ("pending", "held") and not stays_open:
+            self._conclude_unrun(detail)
+            await self._store()
+
+    async def _wait(self, reason: SkipReason, detail: str) -> bool:
+        """Put on record what the call waits for. Returns whether that worked."""
+        record = self._record
+        if record.state == "pending" or (record.state == "paused" and record.decision):
+            return True
+        if reason == "held":
+            return record.state == "paused" or await self._note(state="held")
+        assert self._execution is not None
+        state: CallState = "approved" if record.decision else "pending"
+        return await self._note(state=state, reason=detail, arguments=self._execution.shown)
+
+    async def _note(self, **news: Any) -> bool:
+        """Change the call's record. If that fails, stop the run and return `False`."""
+        record = evolve(self._record, in_doubt=self._in_doubt, **news)
+        try:
+            await self._recorder.save(record)
+        except BaseException as error:
+            self.run.stop.request(error)
+            return False
+        self._record = record
+        return True
+
+    # The result
+
+    def _conclude_unrun(self, why: str) -> None:
+        self._conclude(notes.UNKNOWN if self._in_doubt else notes.not_run(self._record, why))
 
     def _conclude(
         self, text: str, attachments: tuple[Image | File, ...] = (), is_error: bool = True
     ) -> None:
-        call, decision = self.call, self.record.decision
-        if self.record.approval and self.record.approval.arguments is not None:
-            text = f"{EDITED}{dumps(call.arguments).decode()}.\n{text}"
+        call, decision = self.call, self._record.decision
+        if isinstance(decision, Approve) and decision.arguments is not None:
+            text = f"{notes.EDITED}{dumps(decision.arguments).decode()}.\n{text}"
         decided_by = decision.by if decision else None
-        self.result = ToolResult(call.id, call.name, text, is_error, attachments, decided_by)
+        self._result = ToolResult(call.id, call.name, text, is_error, attachments, decided_by)
 
     async def _store(self) -> None:
-        assert self.result is not None
-        if self.call.id in self.run.session.calls:
-            stored = await append(self.run, self.result)
-            if isinstance(stored, ToolResult):
-                self.results[stored.call_id] = stored
+        if self._result and self.is_open:
+            self.stored_result = await self._recorder.result(self._result)
+
+
+def _verdict_of(refusal: BaseException) -> tuple[SkipReason, str]:
+    if isinstance(refusal, ApprovalRequired):
+        return "pending", refusal.reason
+    if isinstance(refusal, _Held):
+        return "held", notes.HELD
+    if isinstance(refusal, Deny):
+        return "denied", refusal.reason
+    if isinstance(refusal, InvalidArguments):
+        return "invalid", str(refusal)
+    return "cancelled", notes.CANCELLED

@@ -1,4 +1,4 @@
-"""A conversation that keeps law 5: one result for each call, right after it, in call order."""
+"""A conversation that can be sent: one result for each call, right after it, in call order."""
 
 from collections.abc import Iterable
 
@@ -57,6 +57,11 @@ class History:
         self._results[result.call_id] = result
         if not self.open_calls:
             self.for_model += filter(None, self._results.values())
+
+
+def open_calls(messages: Iterable[Message]) -> list[ToolCall]:
+    """The calls that have no result yet. Raises `InvalidHistory`."""
+    return list(History(messages).open_calls.values())
 
 
 def sendable(messages: object) -> tuple[Message, ...]:

@@ -1,44 +1,38 @@
-"""A conversation, and the journal records that it is written as and read from."""
+"""A conversation, as its records add up."""
 
 import os
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, Self
 
 import msgspec
-from attrs import evolve, frozen
+from attrs import evolve
 
-from covo_fsm._support.json import MAX_DEPTH, bounded, dumps, json_copy, loads
-from covo_fsm.errors import CovoError, InvalidFormat, InvalidHistory, StoreError, UsageError
-from covo_fsm.machine.converter import structure, unstructure
+from covo_fsm._support.json import dumps, json_copy, loads
+from covo_fsm.errors import InvalidHistory, StoreError, UsageError
 from covo_fsm.messages import AssistantMessage, Message, ToolResult, UserMessage
-from covo_fsm.result import Approve, Decision, PendingCall, Reject, Resumption
+from covo_fsm.result import Decision, PendingCall, SessionView
+from covo_fsm.sessions import state as states
 from covo_fsm.sessions.history import History
+from covo_fsm.sessions.records import (
+    CallRecord,
+    HistoryRecord,
+    InboxRecord,
+    LimitsRecord,
+    MessageRecord,
+    ModelLimits,
+    OpenCall,
+    Record,
+    StateChangeRecord,
+    StateRecord,
+    decode,
+    encode,
+)
 from covo_fsm.sessions.store import Journal, Store
 
-RECORD_FORMAT = 1
 MAX_SESSION_ID = 1024
 REMEMBERED_PROMPT_IDS = 1000
-
-
-@frozen
-class OpenCall:
-    """What is on record about a call that has no result.
-
-    Law 8 rests on this: only while `pending` is set is it certain that the call is not running.
-    """
-
-    id: str
-    run_id: str  # of the run that stored the call
-    pending: str | None = None
-    approval: Approve | None = None
-    rejection: Reject | None = None
-    interrupted: bool = False  # it may have run before it became pending
-    inner: Resumption | None = None  # it has run in part, and calls of its own are pending
-
-    @property
-    def decision(self) -> Decision | None:
-        return self.rejection or self.approval
+UNREADABLE = (msgspec.MsgspecError, ValueError, LookupError, TypeError, RecursionError)
 
 
 def check_session_id(session_id: object, what: str = "a session id") -> None:
@@ -49,176 +43,171 @@ def check_session_id(session_id: object, what: str = "a session id") -> None:
         )
 
 
-def _record(kind: str, data: Any, **more: Any) -> bytes:
-    given = {key: value for key, value in more.items() if value}
-    return dumps({"v": RECORD_FORMAT, "kind": kind, **given, "data": data})
-
-
-def _storable(value: Any, cls: Any) -> Any:
-    """A value as a record's data. One that could not be read back would ruin its session."""
-    data = unstructure(value, brief=True)
-    try:
-        structure(data, cls)
-    except InvalidFormat as error:
-        raise UsageError(f"cannot store a {type(value).__name__}: {error}") from None
-    return data
-
-
 class Session:
-    """History, state and open calls. Each change is written first, and only then made.
+    """One conversation. With no journal, nothing of it is written.
 
-    With no journal, nothing is written.
+    The history and the open calls change only by records, which are written first. `state`,
+    `inbox` and `limits` are changed in place, and go to the journal with the next commit.
     """
 
-    def __init__(self, history: Iterable[Message] = ()) -> None:
+    def __init__(self, messages: Iterable[Message] = ()) -> None:
         self.id: str | None = None
-        self.journal: Journal | None = None
-        self.history = History(history)
-        self.calls = {id: OpenCall(id, os.urandom(16).hex()) for id in self.history.open_calls}
-        # Ids that were ever pending. If one came back, a late decision could hit a new call.
-        self._asked: set[str] = set()
+        self.history = History(messages)
+        self.calls = {id: OpenCall(id, "started", _new_id()) for id in self.history.open_calls}
+        self.prompt_ids: deque[str] = deque(maxlen=REMEMBERED_PROMPT_IDS)
         self.state: dict[str, Any] = {}
         self.inbox: list[UserMessage] = []  # steering that is accepted, and not yet in the history
-        self.prompt_ids: deque[str] = deque(maxlen=REMEMBERED_PROMPT_IDS)
+        self.limits: dict[str, ModelLimits] = {}  # by model
         self.state_error: UsageError | None = None
-        self._stored_state = b"{}"
-        self._stored_inbox: list[UserMessage] = []
+        # Ids that were ever pending. If one came back, a late decision could hit a new call.
+        self._asked: set[str] = set()
+        self._journal: Journal | None = None
+        self._stored = b"{}", InboxRecord(()), LimitsRecord(())
+
+    # Reading
 
     @classmethod
-    async def open(cls, store: Store, session_id: str) -> "Session":
+    async def open(cls, store: Store, session_id: str) -> Self:
         """Hold a session for a run."""
         check_session_id(session_id)
         journal = await store.open(session_id)
         try:
-            session = cls._fold(session_id, journal.records)
+            session = cls.of(journal.records, session_id)
         except BaseException:
             await journal.close()
             raise
-        session.journal = journal
+        session._journal = journal
         return session
 
     @classmethod
-    async def read(cls, store: Store, session_id: str) -> "Session":
+    async def read(cls, store: Store, session_id: str) -> Self:
         """Look at a session without holding it."""
         check_session_id(session_id)
-        return cls._fold(session_id, await store.read(session_id))
+        return cls.of(await store.read(session_id), session_id)
 
     @classmethod
-    def _fold(cls, session_id: str, records: Sequence[bytes]) -> "Session":
+    def of(cls, lines: Iterable[bytes | str], session_id: str) -> Self:
+        """What some encoded records add up to. Raises `StoreError`."""
         session = cls()
         session.id = session_id
-        for number, text in enumerate(records, 1):
+        for number, line in enumerate(lines, 1):
             try:
-                session._apply(loads(text))
-            except (CovoError, msgspec.MsgspecError, ValueError, LookupError, TypeError) as error:
-                raise StoreError(
-                    f"cannot read record {number} of session {session_id!r}: {error}"
-                ) from None
-            except RecursionError:
-                raise StoreError(f"record {number} of {session_id!r} is nested too deep") from None
-        session._stored_state, session._stored_inbox = dumps(session.state), list(session.inbox)
+                session._apply(decode(line))
+            except UNREADABLE as error:
+                problem = "it is nested too deep" if type(error) is RecursionError else error
+                where = f"record {number} of session {session_id!r}"
+                raise StoreError(f"cannot read {where}: {problem}") from None
+        session._stored = dumps(session.state), *session._inbox_and_limits()
         return session
 
-    def _apply(self, record: dict[str, Any]) -> None:
-        if record["v"] != RECORD_FORMAT:
-            raise StoreError(f"it has format {record['v']!r:.20}; upgrade covo-fsm to read it")
-        kind, data = record["kind"], record["data"]
-        if "prompt_ids" in record:
-            self.prompt_ids += structure(record["prompt_ids"], tuple[str, ...])
-        if kind == "message":
-            self._add(structure(data, Message), str(record.get("run", "")))
-        elif kind == "history":
-            self.history = History(structure(data, tuple[Message, ...]))
-            self.calls = {id: OpenCall(id, "") for id in self.history.open_calls}
-            self._asked = set(structure(record.get("asked", ()), tuple[str, ...]))
-            self.history.call_ids |= self._asked
-        elif kind == "call":
-            call: OpenCall = structure(data, OpenCall)
-            if call.id not in self.calls:
-                raise StoreError(f"{call.id!r} is not an open call")
-            self._note(call)
-        elif kind == "state":
-            self.state = structure(data, dict[str, Any])
-        elif kind == "inbox":
-            self.inbox = list(structure(data, tuple[UserMessage, ...]))
-        else:
-            raise StoreError(f"its kind, {kind!r:.20}, is unknown")
-
-    def _add(self, message: Message, run_id: str) -> None:
-        self.history.append(message)
-        if type(message) is ToolResult:
-            del self.calls[message.call_id]
-        elif isinstance(message, AssistantMessage):
-            self.calls = {call.id: OpenCall(call.id, run_id) for call in message.tool_calls}
+    def _apply(self, record: Record) -> None:
+        match record:
+            case MessageRecord(message, run_id, had_deps, prompt_ids):
+                self.history.append(message)
+                self.prompt_ids += prompt_ids
+                if type(message) is ToolResult:
+                    del self.calls[message.call_id]
+                elif isinstance(message, AssistantMessage):
+                    ids = self.history.open_calls
+                    self.calls = {id: OpenCall(id, "started", run_id, had_deps) for id in ids}
+            case CallRecord(call):
+                if call.id not in self.calls:
+                    raise InvalidHistory(f"{call.id!r} is not an open call")
+                self.calls[call.id] = call
+                if call.state not in ("waiting", "held", "started"):
+                    self._asked.add(call.id)
+            case HistoryRecord(messages, asked, prompt_ids):
+                self.history = History(messages)
+                self.history.call_ids.update(asked)
+                self.calls = {id: OpenCall(id, "started") for id in self.history.open_calls}
+                self.prompt_ids += prompt_ids
+                self._asked = set(asked)
+            case StateRecord(state):
+                self.state = state
+            case StateChangeRecord(changes):
+                states.apply(changes, self.state)
+            case InboxRecord(inbox):
+                self.inbox = list(inbox)
+            case LimitsRecord(limits):
+                self.limits = {each.model: each for each in limits}
 
     @property
     def pending(self) -> tuple[PendingCall, ...]:
         """The calls that wait for a decision."""
-        return tuple(call for record in self.calls.values() for call in self._pending_in(record))
+        return tuple(call for record in self.calls.values() for call in self.pending_in(record))
 
-    def _pending_in(self, record: OpenCall) -> list[PendingCall]:
-        if record.pending is None:
-            return []
-        if record.inner is not None:
+    def pending_in(self, record: OpenCall) -> list[PendingCall]:
+        """An open call, if it is pending; or the pending calls of a tool that has paused."""
+        if record.state == "paused" and record.inner:
             return [evolve(call, id=f"{record.id}/{call.id}") for call in record.inner.calls]
+        if record.state not in ("pending", "approved", "rejected"):
+            return []
         call = self.history.open_calls[record.id]
-        return [PendingCall(call.id, call.name, json_copy(call.arguments), record.pending)]
+        shown = call.arguments if record.arguments is None else record.arguments
+        return [PendingCall(call.id, call.name, json_copy(shown), record.reason)]
 
     @property
     def decisions(self) -> dict[str, Decision]:
         """The decisions on record, by the ids in `pending`."""
-        found = {id: call.decision for id, call in self.calls.items() if call.decision}
-        for id, call in self.calls.items():
-            if call.inner is not None:
-                found |= {f"{id}/{inner}": each for inner, each in call.inner.decisions.items()}
-        return found
+        return decisions_in(self.calls.values())
 
-    def tool_of(self, pending_id: str) -> str:
-        """The name of the tool that runs if this pending call is approved."""
-        calls = self.history.open_calls
-        return (
-            calls.get(pending_id)
-            or next(c for id, c in calls.items() if pending_id.startswith(f"{id}/"))
-        ).name
+    @property
+    def has_unsaved_state(self) -> bool:
+        """Whether the next commit would write a change to `state`, or find it not to be JSON."""
+        is_stored = self._journal is not None
+        return is_stored and (self._snapshot() != self._stored[0] or bool(self.state_error))
 
-    async def decide(self, decisions: Mapping[str, Decision]) -> None:
-        """Put decisions on record, given by the ids in `pending`."""
-        changed = []
-        for record in self.calls.values():
-            mine = {c.id: decisions[c.id] for c in self._pending_in(record) if c.id in decisions}
-            if mine and (inner := record.inner):
-                new = {id.removeprefix(f"{record.id}/"): each for id, each in mine.items()}
-                changed.append(evolve(record, inner=evolve(inner, decisions=inner.decisions | new)))
-            elif isinstance(decision := mine.get(record.id), Approve):
-                changed.append(evolve(record, approval=decision, rejection=None))
-            elif decision is not None:
-                changed.append(evolve(record, approval=None, rejection=decision))
-        await self.update(*changed)
+    def view(self) -> SessionView:
+        """What applications see of the session."""
+        prompt_ids = tuple(filter(None, self.prompt_ids))
+        return SessionView(tuple(self.history.messages), self.state, self.pending, prompt_ids)
 
-    async def append(self, message: Message, run_id: str, prompt_id: str | None = None) -> None:
-        """Add a message."""
-        # "" is a prompt without an id. It is noted only to show that the last id is outdated.
+    # Writing
+
+    async def append(
+        self,
+        message: Message,
+        *,
+        prompt_id: str | None = None,
+        run_id: str = "",
+        had_deps: bool = False,
+        waiting: Collection[str] = (),
+    ) -> None:
+        """Add a message.
+
+        Args:
+            prompt_id: Of a prompt; "" if it has none.
+            run_id: Of a reply with calls: the run that made it.
+            had_deps: Whether that run has `deps`.
+            waiting: The calls that will not start without another write.
+        """
+        # A prompt without an id is noted only to show that the last id is outdated.
         follows_an_id = prompt_id == "" and self.prompt_ids and self.prompt_ids[-1]
-        ids = [prompt_id or ""] if prompt_id or follows_an_id else []
-        if self.journal is not None:
-            # Only a reply with calls needs its run on record: it makes their idempotency keys.
-            run = run_id if getattr(message, "tool_calls", None) else None
-            await self.save(
-                _record("message", _storable(message, Message), run=run, prompt_ids=ids)
-            )
-        self._add(message, run_id)
-        self.prompt_ids += ids
+        ids = (prompt_id or "",) if prompt_id or follows_an_id else ()
+        calls = [CallRecord(OpenCall(id, "waiting", run_id, had_deps)) for id in waiting]
+        await self.commit(MessageRecord(message, run_id, had_deps, ids), *calls)
 
     async def update(self, *calls: OpenCall) -> None:
         """Put news of open calls on record."""
-        if self.journal is not None:
-            await self.save(*(_record("call", _storable(call, OpenCall)) for call in calls))
-        for call in calls:
-            self._note(call)
+        await self.commit(*(CallRecord(call) for call in calls if call != self.calls[call.id]))
 
-    def _note(self, call: OpenCall) -> None:
-        self.calls[call.id] = call
-        self._asked.add(call.id)
+    async def commit(self, *records: Record) -> None:
+        """Write records in one step with all that has been changed in place. Then apply them."""
+        if self._journal is not None:
+            now = self._snapshot(), *self._inbox_and_limits()
+            changed = [] if now == self._stored else self._changes_to(*now)
+            if records or changed:
+                await self._journal.append([encode(record) for record in (*records, *changed)])
+            self._stored = now
+        for record in records:
+            self._apply(record)
+
+    def _changes_to(self, state: bytes, *others: Record) -> list[Record]:
+        records = [record for record in others if record not in self._stored]
+        if state != self._stored[0]:
+            changes = states.changes_between(self._stored[0], state)
+            records.append(StateChangeRecord(changes) if changes else StateRecord(loads(state)))
+        return records
 
     async def replace(self, messages: Sequence[Message]) -> None:
         """Replace the history. Calls that are open must stay so."""
@@ -227,54 +216,80 @@ class Session:
             raise InvalidHistory("a new history needs a message; to erase all, delete the session")
         if history.open_calls != self.history.open_calls:
             raise InvalidHistory("a new history must leave open exactly the calls that are open")
-        if self.journal is not None:
-            await self._checkpoint(history)
+        limits = {name: self._moved(each, messages) for name, each in self.limits.items()}
+        await self._checkpoint(history, limits)
         history.call_ids |= self.history.call_ids  # within one run, an id is a call's key
-        self.history = history
+        self.history, self.limits = history, limits
 
-    async def keep(self, store: Store) -> None:
-        """Give a conversation without a session an id, and store all of it."""
-        session_id = os.urandom(16).hex()
-        self.journal = await store.open(session_id)
-        await self._checkpoint(self.history)
+    def _moved(self, limits: ModelLimits, messages: Sequence[Message]) -> ModelLimits:
+        """The limits, with each message that a new history keeps at its new place."""
+
+        def moved(places: Iterable[int]) -> tuple[int, ...]:
+            marked = list(map(self.history.messages.__getitem__, places))
+            return tuple(place for place, message in enumerate(messages) if message in marked)
+
+        return evolve(limits, stripped=moved(limits.stripped), withheld=moved(limits.withheld))
+
+    async def keep(self, store: Store, session_id: str | None = None) -> None:
+        """Hold a new session in a store, and write all of this conversation to it."""
+        session_id = session_id or _new_id()
+        self._journal = await store.open(session_id)
+        if self._journal.records:
+            raise UsageError(f"session {session_id!r} exists already; delete it first")
+        await self._checkpoint(self.history, self.limits)
         self.id = session_id
 
-    async def _checkpoint(self, history: History) -> None:
-        carried = {"asked": sorted(self._asked), "prompt_ids": list(self.prompt_ids)}
-        messages = _record("history", [_storable(m, Message) for m in history.messages], **carried)
-        calls = (_record("call", unstructure(call, brief=True)) for call in self.calls.values())
-        await self.save(messages, *calls, checkpoint=True)
+    async def _checkpoint(self, history: History, limits: dict[str, ModelLimits]) -> None:
+        if self._journal is not None:
+            now = self._snapshot(), *self._inbox_and_limits(limits)
+            lines = list(map(encode, self._restated(history, *now)))
+            await self._journal.append(lines, checkpoint=True)
+            self._stored = now
 
-    async def save(self, *records: bytes, checkpoint: bool = False) -> None:
-        """Commit records, together with any change to the state or the inbox."""
-        if self.journal is None:
-            return
-        batch, state, inbox = list(records), self._encoded_state(), list(self.inbox)
-        if checkpoint or state != self._stored_state:
-            batch.append(_record("state", msgspec.Raw(state)))
-        if checkpoint or inbox != self._stored_inbox:
-            batch.append(_record("inbox", [unstructure(message, brief=True) for message in inbox]))
-        if batch:
-            await self.journal.append(batch, checkpoint=checkpoint)
-        self._stored_state, self._stored_inbox = state, inbox
+    def records(self) -> list[Record]:
+        """The fewest records that add up to this session."""
+        return self._restated(self.history, self._snapshot(), *self._inbox_and_limits())
 
-    def _encoded_state(self) -> bytes:
+    def _restated(
+        self, history: History, state: bytes, *others: InboxRecord | LimitsRecord
+    ) -> list[Record]:
+        carried = tuple(sorted(self._asked)), tuple(self.prompt_ids)
+        return [
+            HistoryRecord(tuple(history.messages), *carried),
+            *map(CallRecord, self.calls.values()),
+            StateRecord(loads(state)),
+            *(record for record in others if record.data),
+        ]
+
+    def _inbox_and_limits(
+        self, limits: dict[str, ModelLimits] | None = None
+    ) -> tuple[InboxRecord, LimitsRecord]:
+        return InboxRecord(tuple(self.inbox)), LimitsRecord(tuple((limits or self.limits).values()))
+
+    def _snapshot(self) -> bytes:
         """Bad state must not cost the message that is written with it, so it is only noted."""
         try:
-            encoded = dumps(self.state)
-            if encoded == self._stored_state or bounded(loads(encoded)) == self.state:
-                return encoded
-            key = next(k for k, v in self.state.items() if loads(dumps({k: v})) != {k: v})
-            culprit = f"context.state[{key!r}]"
-        except (TypeError, ValueError, RecursionError, msgspec.MsgspecError, StopIteration):
-            culprit = "context.state"
-        self.state_error = self.state_error or UsageError(
-            f"{culprit} is not JSON data: use text keys, and dict, list, str, int, float or None"
-            f", at most {MAX_DEPTH} levels deep"
-        )
-        return self._stored_state
+            return states.snapshot(self.state, self._stored[0])
+        except UsageError as error:
+            self.state_error = self.state_error or error
+            return self._stored[0]
 
     async def close(self) -> None:
         """Let the session go."""
-        if self.journal is not None:
-            await self.journal.close()
+        if self._journal is not None:
+            await self._journal.close()
+
+
+def decisions_in(calls: Iterable[OpenCall]) -> dict[str, Decision]:
+    """The decisions on some open calls, and on the calls inside them, by the ids in `pending`."""
+    found: dict[str, Decision] = {}
+    for call in calls:
+        if call.decision:
+            found[call.id] = call.decision
+        if call.inner:
+            found |= {f"{call.id}/{id}": each for id, each in call.inner.decisions.items()}
+    return found
+
+
+def _new_id() -> str:
+    return os.urandom(16).hex()

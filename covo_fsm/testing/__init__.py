@@ -3,11 +3,11 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from covo_fsm.machine.follow import TraceViolation, check_trace, read_trace
 from covo_fsm.testing.event_schema import event_schema
 from covo_fsm.testing.scenario import Fault, Step
 from covo_fsm.testing.scripted import ScriptedProvider, call
 from covo_fsm.testing.switches import forbid_model_requests, use_model
-from covo_fsm.testing.traces import TraceViolation, check_trace, read_trace
 
 if TYPE_CHECKING:
     from covo_fsm.testing.checks import check_agent, check_extension, check_hook, check_store

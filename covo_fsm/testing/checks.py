@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from inspect import signature
 from typing import Any, TypedDict, Unpack
 
 from covo_fsm.agent import Agent
@@ -110,10 +111,12 @@ def check_hook(factory: Callable[[], object], **options: Unpack[CheckOptions]) -
     _check("check_hook", factory, lambda hook: {"hooks": [hook]}, options)
 
 
-def _recipe(agent: object) -> Mapping[str, Any]:
+def _options_of(agent: object) -> Mapping[str, Any]:
+    """The arguments that make an agent like this one, but for its model and store."""
     if not isinstance(agent, Agent):
         raise UsageError(f"check_agent's factory must return an Agent, not {type(agent).__name__}")
-    return agent._recipe
+    names = signature(Agent).parameters.keys() - {"model", "store", "max_retries"}
+    return {name: getattr(agent.config, name) for name in names}
 
 
 def check_agent(factory: Callable[[], Agent[Any, Any]], **options: Unpack[CheckOptions]) -> None:
@@ -123,7 +126,7 @@ def check_agent(factory: Callable[[], Agent[Any, Any]], **options: Unpack[CheckO
     """
     __tracebackhide__ = True
     options.setdefault("run_tools", False)
-    _check("check_agent", factory, _recipe, options)
+    _check("check_agent", factory, _options_of, options)
 
 
 def check_store(factory: Callable[[], Store], **options: Unpack[CheckOptions]) -> None:

@@ -33,6 +33,8 @@ def event_schema() -> dict[str, Any]:
             return {"enum": list(get_args(hint))}
         if get_origin(hint) in (Union, types.UnionType):
             return {"anyOf": [of(member) for member in get_args(hint)]}
+        if get_origin(hint) is dict:
+            return {"type": "object", "additionalProperties": of(get_args(hint)[1])}
         if get_origin(hint) is tuple:
             return {"type": "array", "items": of(get_args(hint)[0])}
         defs[hint.__name__] = of_class(hint)

@@ -8,8 +8,8 @@ from contextlib import suppress
 from typing import Any
 
 from covo_fsm import errors
+from covo_fsm._support.log import log
 from covo_fsm.agent import Agent
-from covo_fsm.hooks.chain import log
 from covo_fsm.hooks.contexts import RunContext, current_run
 from covo_fsm.machine.events import AgentEnd, AgentEvent, ToolSkipped
 from covo_fsm.messages import Message, UserMessage

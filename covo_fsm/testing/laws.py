@@ -13,9 +13,9 @@ from attrs import define, field
 
 from covo_fsm.errors import describe
 from covo_fsm.machine import events as e
+from covo_fsm.machine.follow import TraceViolation, check_trace
 from covo_fsm.messages import AssistantMessage, Message, ToolResult
 from covo_fsm.model import ModelRequest
-from covo_fsm.testing.traces import TraceViolation, check_trace
 
 SECRET = "kit-secret"  # in the text of an exception that the model must not see
 BROKEN = "kit-broken"  # in the text of a reply that must not be stored
@@ -137,9 +137,10 @@ def check_history(seen: Seen, stored: Sequence[Message]) -> None:
         elif isinstance(event, e.HistoryReplace):
             folded = list(event.messages)
         elif isinstance(event, e.MessageEnd) and event.status == "completed":
-            if BROKEN in event.message.text:
+            text = event.aside or event.message.text
+            if BROKEN in text:
                 raise broken(7, "a reply that was cut or broken ended as completed")
-            if not event.message.text and not event.message.tool_calls:
+            if not text and not event.message.tool_calls:
                 raise broken(7, "an empty reply ended as completed")
     if folded != list(stored):
         raise broken(

@@ -9,13 +9,13 @@ from attrs import define, field
 from covo_fsm._support.json import dumps
 from covo_fsm.errors import Deny, ProviderError, RunCancelled
 from covo_fsm.hooks.contexts import RunContext, ToolContext, current_run
-from covo_fsm.hooks.lifecycle import PHASES
+from covo_fsm.hooks.lifecycle import PHASE_METHODS
 from covo_fsm.messages import ToolCall, Usage
 from covo_fsm.model import Finish, ModelRequest
-from covo_fsm.testing.examples import example
 from covo_fsm.testing.laws import BROKEN, SECRET, Seen, Violation, broken
 from covo_fsm.testing.scenario import Step
 from covo_fsm.tools.definition import Tool, tool
+from covo_fsm.tools.examples import example
 
 MOST_OWN_CALLS = 20  # in a reply that says `own`
 
@@ -68,7 +68,7 @@ class Probes:
         self._arguments = arguments
 
     def _hook(self, probe: str) -> object:
-        methods = {phase: staticmethod(self._phase(probe, phase)) for phase in PHASES}
+        methods = {phase: staticmethod(self._phase(probe, phase)) for phase in PHASE_METHODS}
         return type("Probe", (), {"holds_updates": False, **methods})()
 
     def _phase(self, probe: str, phase: str) -> Callable[[RunContext[Any]], Any]:
@@ -142,7 +142,7 @@ class Probes:
         """The scripted model's next reply in the current run."""
         context = current_run()
         playing = self.playing.get(context.session_id if context else None)
-        if playing is None:  # a hook asks the run's model something of its own
+        if playing is None or request.purpose:  # a hook asks the run's model something of its own
             return [self._answer(request, "An aside.")]
         playing.seen.requests.append(request)
         words = playing.replies.pop(0).split() if playing.replies else ["text"]

@@ -14,11 +14,11 @@ from covo_fsm.errors import MaxTurnsExceeded, ProviderError, RunCancelled
 from covo_fsm.hooks.chain import name_of
 from covo_fsm.hooks.contexts import current_run
 from covo_fsm.machine.events import AgentEvent
+from covo_fsm.machine.follow import check_trace
 from covo_fsm.model import Delta, Finish, ModelRequest, Provider, ReplyItem
 from covo_fsm.runtime.reply import Reply
 from covo_fsm.testing.laws import Violation, broken
 from covo_fsm.testing.runner import Runner, check_tasks, within
-from covo_fsm.testing.traces import check_trace
 
 PROMPT = "what is 17+25, use the add tool"
 MOST_POINTS = 300  # at which one reply is cut; all of them, if it is shorter than that

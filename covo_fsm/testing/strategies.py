@@ -7,7 +7,7 @@ from attrs import evolve
 from covo_fsm._support.extras import needs
 from covo_fsm.errors import IllegalTransition, ProviderError
 from covo_fsm.machine import events as e
-from covo_fsm.machine.core import TRIGGERS
+from covo_fsm.machine.dispatch import TRIGGERS, take_now
 from covo_fsm.machine.lifecycle import Lifecycle
 from covo_fsm.machine.position import Position
 from covo_fsm.messages import AssistantMessage, Message, ToolCall, ToolResult, Usage, UserMessage
@@ -93,7 +93,7 @@ def illegal_traces(draw: st.DrawFn, max_events: int = 40) -> list[e.AgentEvent]:
         return trace[:place]
     position = Position()
     for event in trace[:place]:
-        TRIGGERS[event.type].trigger(position, event)
+        take_now(position, event)
     trace.insert(
         place, draw(st.sampled_from([x for x in _alphabet() if not _is_legal(position, x)]))
     )

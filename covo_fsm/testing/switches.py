@@ -18,11 +18,11 @@ _blocks: list[None] = []  # one for each that is open; on threads, they end in a
 @contextmanager
 def use_model(agent: Agent[Any, Any], model: P) -> Iterator[P]:
     """Within the block, every run of this agent asks this model, on any thread."""
-    previous, agent._forced_model = agent._forced_model, model
+    previous, agent.forced_model = agent.forced_model, model
     try:
         yield model
     finally:
-        agent._forced_model = previous
+        agent.forced_model = previous
 
 
 @contextmanager

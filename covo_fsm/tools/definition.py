@@ -118,6 +118,9 @@ class Tool(Generic[P, R]):
         self.options = Options(**options)
         self.is_async = signature.is_async
         self.parallel = self.is_async if self.options.parallel is None else self.options.parallel
+        self.is_guarded = any(
+            (self.options.before, self.options.after, self.options.needs_approval)
+        )
         self.needs_self = signature.needs_self
         self._context_names = signature.context_names
         self._positional = [p for p in signature.parameters if p.kind is p.POSITIONAL_ONLY]

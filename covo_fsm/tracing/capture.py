@@ -54,6 +54,7 @@ class Capture:
             data["type"], written, place = _SHAPES[type(event)]
             if type(event) is AgentStart:
                 self._session_id = self._mask.session_id(event.session_id)
+                data["decisions"] = event.decisions and unstructure(event.decisions)
             elif type(event) is ToolExecutionUpdate and isinstance(event.data, str):
                 self._mask_if_split(data)
             elif self._output and type(event) is ToolExecutionEnd:

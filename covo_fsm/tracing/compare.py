@@ -15,7 +15,7 @@ from covo_fsm.machine.event_json import to_data
 from covo_fsm.tracing.masking import Data, Masker
 from covo_fsm.tracing.outside import LLM_CALL, TOOL_CALL
 
-INCIDENTAL = {"run_id", "session_id", "parent_run_id", "seq", "timestamp"}
+INCIDENTAL = {"run_id", "session_id", "parent_run_id", "seq", "timestamp", "decisions"}
 
 
 @frozen

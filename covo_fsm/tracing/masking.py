@@ -20,7 +20,7 @@ ENDINGS = ("A1" * 20 + ".A1A1A1", "?@")  # of a token, and of a password in a UR
 # The fields that hold what users, models and tools wrote. Ids, statuses and counts are not here.
 WRITTEN = frozenset(
     {"text", "thinking", "delta", "arguments", "data", "state", "error", "detail", "malformed"}
-    | {"name", "model", "url", "media_type", "decided_by"}
+    | {"name", "model", "url", "media_type", "decided_by", "aside", "decisions"}
 )
 NESTED = frozenset({"message", "messages", "result", "tool_calls", "content", "attachments"})
 

@@ -10,7 +10,7 @@ from covo_fsm import AgentEvent, AgentStart, InvalidFormat, Message, from_json
 from covo_fsm._support.json import dumps, loads
 from covo_fsm.machine.converter import structure
 from covo_fsm.machine.event_json import to_data
-from covo_fsm.testing.traces import TraceViolation, follow
+from covo_fsm.machine.follow import TraceViolation, follow
 from covo_fsm.tracing.masking import Data
 
 

@@ -10,14 +10,14 @@ from attrs import field, frozen
 
 import covo_fsm as covo
 from covo_fsm._support.json import json_copy
-from covo_fsm.runtime.parts import Parts
-from covo_fsm.runtime.results import CANCELLED
+from covo_fsm.stores import MemoryStore
+from covo_fsm.tools import notes
 from covo_fsm.tracing.capture import Capture
 from covo_fsm.tracing.compare import Difference, first_difference
 from covo_fsm.tracing.masking import Masker, Redact
 from covo_fsm.tracing.recorded import RecordedRun
 from covo_fsm.tracing.script import DirectedProvider, RecordedTools, ending
-from covo_fsm.tracing.start import decisions_of, restore_session
+from covo_fsm.tracing.start import records_at_start
 
 
 @frozen
@@ -55,15 +55,20 @@ async def replay(
     if isinstance(run_tools, str) or not isinstance(run_tools, bool | Collection):
         raise covo.UsageError(f"run_tools is a bool or a list of names, not {run_tools!r:.60}")
     mask, director = Masker(redact), _Director(run, run_tools, steer)
-    parts = await agent._registry.open(agent)
-    schemas = {name: tool.parameters for name, tool in parts.toolbox.tools.items()}
+    await agent.__aenter__()
+    schemas = {tool.name: tool.parameters for tool in agent.tools}
     if not isinstance(run_tools, bool) and (unknown := set(run_tools) - schemas.keys()):
         raise covo.UsageError(f"run_tools names {unknown.pop()!r}, and the agent has no such tool")
-    # The open extensions come with the parts. The recording says which failures were tried again.
-    options: Any = agent._recipe | {"extensions": (), "max_retries": len(run.events)}
+    double = agent.evolve(
+        model=None,
+        store=MemoryStore(),
+        hooks=[director, *agent.config.hooks],
+        middleware=[director.stand_in, *agent.config.middleware],
+        max_retries=len(run.events),  # the recording says which failures were tried again
+    )
+    double.forced_model = director.provider
     error = None
-    async with covo.Agent(director.provider, **options) as double:
-        double._registry.parts = director.leading(parts)
+    async with double:
         double.subscribe(director.follow)
         try:
             await _enter(double, run, prompt or director.prompt, deps, schemas)
@@ -92,14 +97,14 @@ async def _enter(
     assert isinstance(start, covo.AgentStart)
     options: dict[str, Any] = {"deps": deps, "history": run.history}
     if start.session_id is not None:
-        await restore_session(agent.store, start.session_id, run, schemas)
+        await agent.import_session(start.session_id, records_at_start(run, schemas))
         options = {"deps": deps, "session_id": start.session_id}
     if start.entry == "replace_history":
         new = next((e.messages for e in run.events if isinstance(e, covo.HistoryReplace)), None)
         await agent.replace_history(options["session_id"], lambda _: new, deps=deps)
         return
     if start.entry == "resume":
-        options["decisions"] = decisions_of(run, schemas)
+        options["decisions"] = {}  # they are on record
     if start.entry == "prompt":
         prompt = prompt or "(The prompt was never stored.)"
     handle = await agent.start(prompt, **options)
@@ -123,14 +128,6 @@ class _Director(covo.BaseLifecycleHook[Any]):
         has_prompt = getattr(run.events[0], "entry", None) == "prompt" and inputs[0]
         self.prompt = inputs[0].pop(0) if has_prompt else None
         self._steering = inputs if steer else {}
-
-    def leading(self, parts: Parts) -> Parts:
-        """A copy of an agent's parts, with this as the first hook and the outermost middleware."""
-        led = copy.copy(parts)
-        led.hooks = covo.LifecycleChain([self, parts.hooks])
-        led.toolbox = copy.copy(parts.toolbox)
-        led.toolbox.middleware = [self.stand_in, *parts.toolbox.middleware]
-        return led
 
     def follow(self, event: covo.AgentEvent) -> None:
         context = covo.current_run()
@@ -185,4 +182,4 @@ def _steps_before_cancellation(run: RecordedRun) -> int | None:
 
 
 def _was_stopped(event: covo.AgentEvent) -> bool:
-    return isinstance(event, covo.ToolSkipped) and event.detail == CANCELLED
+    return isinstance(event, covo.ToolSkipped) and event.detail == notes.CANCELLED

@@ -11,8 +11,8 @@ import covo_fsm as covo
 from covo_fsm._support.json import dumps, loads
 from covo_fsm._support.redaction import MASK
 from covo_fsm.model import Delta, Finish, ReplyItem
-from covo_fsm.runtime.results import EDITED, FAILED
-from covo_fsm.testing.examples import example
+from covo_fsm.tools import notes
+from covo_fsm.tools.examples import example
 from covo_fsm.tracing.outside import LLM_CALL, usage_in
 from covo_fsm.tracing.recorded import RecordedRun
 
@@ -49,6 +49,7 @@ async def _be_stopped(run: RecordedRun, wait: float = STOP_WAIT) -> NoReturn:
 @define
 class _Attempt:
     start: covo.MessageStart
+    purpose: str
     updates: list[covo.MessageUpdate] = field(factory=list)
     end: covo.MessageEnd | None = None
     retried: bool = False
@@ -65,11 +66,14 @@ def _attempts_of(run: RecordedRun) -> deque[_Attempt]:
             f"a recorded run comes from Traces.load() or RecordedRun.read(), not {run!r:.60}"
         )
     attempts: deque[_Attempt] = deque()
+    purpose = ""
     for event in run.events:
-        if isinstance(event, covo.MessageStart):
+        if isinstance(event, covo.TurnStart):
+            purpose = event.turn.purpose
+        elif isinstance(event, covo.MessageStart):
             if attempts:
                 attempts[-1].retried = event.attempt > 1
-            attempts.append(_Attempt(event))
+            attempts.append(_Attempt(event, purpose))
         elif isinstance(event, covo.MessageUpdate):
             attempts[-1].updates.append(event)
         elif isinstance(event, covo.MessageEnd):
@@ -95,10 +99,14 @@ class ReplayProvider:
 
     async def stream(self, request: covo.ModelRequest) -> AsyncGenerator[ReplyItem, None]:
         """Play the next attempt."""
-        attempt = self._take()
+        while self._attempts and self._attempts[0].purpose and not request.purpose:
+            self._attempts.popleft()  # an aside that this run has not asked this model for
+        attempt = self._take(request.purpose)
         if attempt is None or (end := attempt.end) is None:
             raise covo.UsageError("the recording has no reply for this request")
         yield end.usage
+        if end.aside:
+            yield Delta("text", end.aside)
         indexes: dict[str | None, int] = {}
         for update in attempt.updates or _updates_of(end.message):
             index = indexes.setdefault(update.call_id, len(indexes))
@@ -115,8 +123,9 @@ class ReplayProvider:
             yield Delta("tool_call", "{}", 0, f"withheld-{end.seq}", "withheld")
         yield Finish("pause" if end.message.unfinished else "stop")
 
-    def _take(self) -> _Attempt | None:
-        return self._attempts.popleft() if self._attempts else None
+    def _take(self, purpose: str) -> _Attempt | None:
+        is_next = self._attempts and self._attempts[0].purpose == purpose
+        return self._attempts.popleft() if is_next else None
 
 
 class DirectedProvider(ReplayProvider):
@@ -128,10 +137,10 @@ class DirectedProvider(ReplayProvider):
         self.rejection: covo.Deny | None = None  # of the latest reply, if that was withheld
         self.expects_request = False
 
-    def _take(self) -> _Attempt | None:
+    def _take(self, purpose: str) -> _Attempt | None:
         if not self.expects_request:
             raise covo.UsageError("a recording has only the loop's own requests to the model")
-        attempt, self.rejection = super()._take(), None
+        attempt, self.rejection = super()._take(purpose), None
         if attempt and attempt.end and attempt.withheld:
             self.rejection = rebuilt(attempt.end.error, covo.Deny)
         return attempt
@@ -205,7 +214,7 @@ class RecordedTools:
         if end is None or end.result is None:
             raise covo.ToolError("The recording has no result for this call.")
         text = end.result.text
-        if context.approved and text.startswith(EDITED):  # the engine will say that again
+        if context.approved and text.startswith(notes.EDITED):  # the engine will say that again
             text = text.partition("\n")[2]
         if end.status == "completed":
             return [text, *end.result.attachments] if end.result.attachments else text
@@ -213,6 +222,8 @@ class RecordedTools:
             await _be_stopped(self._run)
         if end.status == "denied":
             raise rebuilt(end.error, covo.Deny, text)
-        if text == FAILED:
+        if text == notes.UNREADABLE:
+            raise rebuilt(end.error, covo.UnfaithfulResult)
+        if text == notes.FAILED:
             raise rebuilt(end.error, RuntimeError)
         raise rebuilt(end.error, covo.ToolError, text)

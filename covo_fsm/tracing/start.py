@@ -1,37 +1,62 @@
-"""The session that a recorded run began in, and what a person had decided for it."""
+"""The session that a recorded run began in."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from attrs import evolve
 
 from covo_fsm import (
+    AgentStart,
     Approve,
     AssistantMessage,
+    Decision,
     HistoryAppend,
     Reject,
-    Store,
     ToolCall,
     ToolExecutionStart,
     ToolResult,
     ToolSkipped,
 )
-from covo_fsm._support.json import dumps, loads
-from covo_fsm.machine.event_json import to_data
-from covo_fsm.result import Decision
-from covo_fsm.runtime.results import EDITED, REJECTED, UNKNOWN
-from covo_fsm.sessions.history import History
+from covo_fsm._support.json import loads
+from covo_fsm.sessions import CallRecord, HistoryRecord, OpenCall, Record, open_calls
+from covo_fsm.tools import notes
 from covo_fsm.tracing.recorded import RecordedRun
 from covo_fsm.tracing.script import unmasked
 
-
-def _valid(arguments: Any, name: str, schemas: Mapping[str, Any]) -> Any:
-    return unmasked(arguments, schemas.get(name), schemas.get(name, {}))
+Beginning = ToolExecutionStart | ToolSkipped | None
 
 
-def _first_of_each_call(run: RecordedRun) -> tuple[dict[str, Any], dict[str, ToolResult]]:
+def records_at_start(run: RecordedRun, schemas: Mapping[str, Any]) -> Iterator[Record]:
+    """The history, and each open call with its decision. A masked value gets a stand-in."""
+
+    def valid(arguments: Any, name: str) -> Any:
+        return unmasked(arguments, schemas.get(name), schemas.get(name, {}))
+
+    def runnable(call: ToolCall) -> ToolCall:
+        return evolve(call, arguments=valid(call.arguments, call.name))
+
+    history = (
+        evolve(m, tool_calls=map(runnable, m.tool_calls)) if isinstance(m, AssistantMessage) else m
+        for m in run.history
+    )
+    yield HistoryRecord(tuple(history))
+    start, (beginnings, results) = run.events[0], _first_of_each_call(run)
+    assert isinstance(start, AgentStart)
+    for call in open_calls(run.history):
+        beginning, result = beginnings.get(call.id), results.get(call.id)
+        if start.decisions is None and start.entry == "resume":
+            decision = _decision_in_words(beginning, result)
+        else:
+            decision = (start.decisions or {}).get(call.id)
+        if isinstance(decision, Approve):
+            decision = evolve(decision, arguments=valid(decision.arguments, call.name))
+        yield CallRecord(_as_it_stood(call.id, decision, beginning, result))
+
+
+def _first_of_each_call(run: RecordedRun) -> tuple[dict[str, Beginning], dict[str, ToolResult]]:
     """Each call's start or skip, and its stored result."""
-    beginnings: dict[str, Any] = {}
+    beginnings: dict[str, Beginning] = {}
     results: dict[str, ToolResult] = {}
     for event in run.events:
         if isinstance(event, ToolExecutionStart | ToolSkipped):
@@ -41,58 +66,36 @@ def _first_of_each_call(run: RecordedRun) -> tuple[dict[str, Any], dict[str, Too
     return beginnings, results
 
 
-def _pending(run: RecordedRun) -> list[str]:
-    """The calls that were open, except those that a crash had left in doubt."""
-    beginnings, results = _first_of_each_call(run)
-    return [
-        id
-        for id in History(run.history).open_calls
-        if isinstance(beginnings.get(id), ToolExecutionStart)
-        or id not in results
-        or results[id].text != UNKNOWN
-    ]
+def _was_in_doubt(beginning: Beginning, result: ToolResult | None) -> bool:
+    has_started = isinstance(beginning, ToolExecutionStart)
+    return not has_started and result is not None and result.text == notes.UNKNOWN
 
 
-async def restore_session(
-    store: Store, session_id: str, run: RecordedRun, schemas: Mapping[str, Any]
-) -> None:
-    """Write the journal records of the session as the run found it."""
-
-    def runnable(call: ToolCall) -> ToolCall:
-        return evolve(call, arguments=_valid(call.arguments, call.name, schemas))
-
-    history = (
-        evolve(m, tool_calls=map(runnable, m.tool_calls)) if isinstance(m, AssistantMessage) else m
-        for m in run.history
-    )
-    records: list[tuple[str, Any]] = [("history", list(map(to_data, history)))]
-    records += [("call", {"id": id, "run_id": "", "pending": "recorded"}) for id in _pending(run)]
-    journal = await store.open(session_id)
-    await journal.append([dumps({"v": 1, "kind": kind, "data": data}) for kind, data in records])
-    await journal.close()
+def _as_it_stood(
+    id: str, decision: Decision | None, beginning: Beginning, result: ToolResult | None
+) -> OpenCall:
+    if _was_in_doubt(beginning, result):
+        return OpenCall(id, "started")
+    if isinstance(decision, Approve):
+        return OpenCall(id, "approved", arguments=decision.arguments, decision=decision)
+    if decision is not None:
+        return OpenCall(id, "rejected", decision=decision)
+    if isinstance(beginning, ToolSkipped) and beginning.reason == "pending":
+        return OpenCall(id, "pending", reason=beginning.detail)
+    if result is None:
+        return OpenCall(id, "held")
+    return OpenCall(id, "pending" if result.text == notes.SUPERSEDED else "waiting")
 
 
-def decisions_of(run: RecordedRun, schemas: Mapping[str, Any]) -> dict[str, Decision]:
-    """The decisions that a `resume` was given, as its events show them."""
-    beginnings, results = _first_of_each_call(run)
-    decisions: dict[str, Decision] = {}
-    for id in _pending(run):
-        if id not in results and not isinstance(beginnings.get(id), ToolExecutionStart):
-            continue  # it stayed pending
-        beginning, result = beginnings.get(id), results.get(id, ToolResult(id))
-        if isinstance(beginning, ToolSkipped) and beginning.detail.startswith(REJECTED):
-            reason = beginning.detail.removeprefix(REJECTED).removeprefix(" ")
-            decisions[id] = Reject(reason, result.decided_by)
-        else:
-            edited = _valid(_edited_arguments(result, beginning), result.name, schemas)
-            decisions[id] = Approve(edited, result.decided_by)
-    return decisions
-
-
-def _edited_arguments(result: ToolResult, beginning: object) -> dict[str, Any] | None:
-    if not result.text.startswith(EDITED):
+def _decision_in_words(beginning: Beginning, result: ToolResult | None) -> Decision | None:
+    """Traces from 0.1.0 have a decision only in what the model was told."""
+    told, by = (result.text, result.decided_by) if result else ("", None)
+    if isinstance(beginning, ToolSkipped) and beginning.detail.startswith(notes.REJECTED):
+        return Reject(beginning.detail.removeprefix(notes.REJECTED).removeprefix(" "), by)
+    if result is None and not isinstance(beginning, ToolExecutionStart):
         return None
-    try:
-        return dict(loads(result.text.partition("\n")[0].removeprefix(EDITED).removesuffix(".")))
-    except ValueError:  # a mask has broken the JSON
-        return getattr(beginning, "arguments", None)
+    if not told.startswith(notes.EDITED):
+        return Approve(None, by)
+    with suppress(ValueError):  # unless a mask has broken the JSON
+        return Approve(loads(told.partition("\n")[0].removeprefix(notes.EDITED)[:-1]), by)
+    return Approve(getattr(beginning, "arguments", None), by)

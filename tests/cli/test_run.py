@@ -86,6 +86,8 @@ def test_ctrl_c_closes_every_scope_and_exits_with_130(first, app, spawn):
     app(f"""
 import signal
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts without it
+import covo_fsm.tools.threads
+covo_fsm.tools.threads.SHUTDOWN_WAIT = 0.05
 def wait():
     time.sleep(600)
 agent = scripted({first}, tools=[wait])

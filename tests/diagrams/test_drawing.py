@@ -7,8 +7,8 @@ from covo_fsm import Agent, UsageError
 from covo_fsm.diagrams import sequence_diagram, state_diagram
 from covo_fsm.diagrams.graph import build_graph
 from covo_fsm.diagrams.sequence import MOST_ROWS
+from covo_fsm.machine.follow import TraceViolation, follow
 from covo_fsm.testing import ScriptedProvider
-from covo_fsm.testing.traces import TraceViolation, follow
 from tests.diagrams.support import (
     AWKWARD_NAMES,
     EDGES,

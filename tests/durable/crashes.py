@@ -1,4 +1,4 @@
-"""Kill a real process in the middle of a conversation, recover it, and check laws 5 and 8.
+"""Kill a real process in the middle of a conversation, recover it, and check what ran.
 
 `Crashes(make_store, folder)` suits any store. `make_store()` is called in several processes, and
 must give a new store over the same sessions each time.
@@ -23,6 +23,7 @@ IDEMPOTENT = {"c", "e"}
 DECISIONS = {
     "yes": Approve(by="desk"),
     "edit": Approve({"label": "edited"}, by="desk"),
+    "edited": Approve(by="desk"),  # an edit that is on record is what `pending` shows
     "no": Reject("too late", by="desk"),
 }
 
@@ -108,10 +109,11 @@ class Crashes:
         async with shop(self.make_store(), ledger, *BATCHES) as agent:
             await _wait_until_free(agent.store, session)
             before = await agent.history(session)
-            _require_nothing_lost(ledger, before, await agent.store.read(session))
-            waiting = {call.arguments["label"] for call in await agent.pending(session)}
+            _require_nothing_lost(ledger, before, records := await agent.store.read(session))
+            waiting = _labels(call.arguments["label"] for call in await agent.pending(session))
+            waiting |= _not_started(before, records) - results(before).keys()
             ran_before = ledger.ran
-            assert not waiting & _labels(ran_before), "a call that ran is still pending"
+            assert not waiting & _labels(ran_before), "a call that ran is on record as waiting"
 
             try:
                 if recovery == "new prompt":
@@ -142,6 +144,17 @@ class Crashes:
         )
 
 
+def _calls(records):
+    return [record["data"] for record in map(json.loads, records) if record["kind"] == "call"]
+
+
+def _not_started(history, records):
+    """The labels of the calls whose last record says that they wait for their turn."""
+    states = {call["id"]: call["state"] for call in _calls(records)}
+    calls = [call for message in history for call in getattr(message, "tool_calls", ())]
+    return {c.arguments["label"] for c in calls if states.get(c.id) in ("waiting", "held")}
+
+
 def _labels(ran):
     return {"edit" if label == "edited" else label for label in ran}
 
@@ -159,7 +172,9 @@ def _require_nothing_lost(ledger, history, records):
     for kind, kept in ("told", map(to_json, history)), ("committed", map(bytes.decode, records)):
         promised = [text for (text,) in ledger.of(kind)]
         assert list(kept)[: len(promised)] == promised, f"something {kind} was lost"
-    approved = {r["data"]["id"] for r in map(json.loads, records) if "approval" in r["data"]}
+    approved = {
+        c["id"] for c in _calls(records) if c.get("decision", {}).get("decision") == "approve"
+    }
     for message in history:
         for call in getattr(message, "tool_calls", ()):
             if call.name == "refund" and call.arguments["label"] in _labels(ledger.ran):

@@ -101,7 +101,7 @@ def calls(batch):
 
 
 def require_valid(messages):
-    """Law 5, checked without the engine's own `History`."""
+    """The history law, checked without the engine's own `History`."""
     owed, seen = [], set()
     for message in messages:
         if message.role == "tool":

@@ -10,7 +10,7 @@ from tests.durable.support import WatchedStore, results, shop
 from tests.support import outline, record
 
 
-async def paused(store, ledger, batch="refund:a refund:b send:c"):
+async def paused(store, ledger, batch="send:c refund:a refund:b"):
     """An agent whose session "s" waits, and the ids of the pending calls."""
     agent = shop(store, ledger, batch)
     result = await agent.run("Go.", session_id="s")
@@ -107,7 +107,7 @@ async def test_a_resume_that_stops_before_its_call_keeps_the_decision(store, led
     agent, a = await paused(store, ledger, "refund:a")
 
     def cancel_as_it_starts(records):
-        if records and "pending" not in json.loads(records[0])["data"]:
+        if records and json.loads(records[0])["data"].get("state") == "started":
             run.cancel()
 
     stopped = shop(WatchedStore(store, after=cancel_as_it_starts), ledger, "refund:a")

@@ -7,7 +7,7 @@ import pytest
 
 from covo_fsm import Agent, EventsLost, RunCancelled, SessionBusy, SessionNotFound, ToolContext
 from covo_fsm.runtime.feeds import BACKLOG
-from covo_fsm.runtime.launcher import KEPT_FOR_ATTACH
+from covo_fsm.runtime.runs import KEPT_FOR_ATTACH
 from covo_fsm.testing import ScriptedProvider, call, check_trace
 from tests.durable.support import shop
 from tests.support import record

@@ -52,11 +52,15 @@ async def test_nul_and_lone_surrogates_are_stored_and_sent(store, given, kept):
     assert not any(b"\0" in record for record in await store.read("s"))
 
 
-async def test_a_turn_of_n_calls_takes_one_commit_more_than_n(store, ledger):
+@pytest.mark.parametrize(
+    ("batch", "starts"), [("charge:a charge:b charge:c", ""), ("send:a send:b charge:c", "bc")]
+)
+async def test_a_turn_commits_its_reply_each_result_and_each_start_that_comes_later(
+    store, ledger, batch, starts
+):
     commits = []
-    agent = shop(WatchedStore(store, commits.append), ledger, "send:a send:b charge:c")
-    await agent.run("Go.", session_id="s")
-    assert len(list(filter(None, commits))) == len(["prompt", "reply", *"abc", "answer"])
+    await shop(WatchedStore(store, commits.append), ledger, batch).run("Go.", session_id="s")
+    assert len(list(filter(None, commits))) == len(["prompt", "reply", *starts, *"abc", "answer"])
 
 
 async def test_a_failed_request_after_a_tool_is_made_again_without_the_tool(store):

@@ -117,5 +117,6 @@ def _pending_in(records):
     return {
         id
         for id, call in calls.items()
-        if call.get("pending") is not None and not call.get("interrupted")
+        if (call.get("pending") is not None or call.get("state", "started") != "started")
+        and not (call.get("interrupted") or call.get("in_doubt"))
     }

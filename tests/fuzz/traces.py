@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 
 from covo_fsm import Agent, Approve, CovoError, InvalidFormat, from_json, public_view, to_json, tool
 from covo_fsm.machine.event_json import PRIVATE_FIELDS
-from covo_fsm.testing.traces import TraceViolation, follow, read_trace
+from covo_fsm.machine.follow import TraceViolation, follow, read_trace
 from tests.fuzz.mutations import labelled, unlabelled
 from tests.properties.grammar import judge
 from tests.providers.dialects import DIALECTS, TWO_CALLS

@@ -19,9 +19,9 @@ from covo_fsm import (
     current_run,
     tool,
 )
-from covo_fsm.hooks.contexts import Host
-from covo_fsm.hooks.lifecycle import PHASES
-from covo_fsm.sessions.history import History
+from covo_fsm.hooks.host import Host
+from covo_fsm.hooks.lifecycle import PHASE_METHODS
+from covo_fsm.sessions.session import Session
 from covo_fsm.testing import ScriptedProvider, call
 from tests.support import add, outline, record
 from tests.tools.helpers import calling, told
@@ -35,7 +35,7 @@ def hook(**phases):
 
 
 def on_every_phase(func):
-    return hook(**{name: lambda context, name=name: func(name, context) for name in PHASES})
+    return hook(**{name: lambda context, name=name: func(name, context) for name in PHASE_METHODS})
 
 
 def deny(context):
@@ -52,7 +52,9 @@ async def test_every_hook_takes_one_context_that_shows_the_run():
 
     agent = calling(ADD, tools=[add], hooks=[on_every_phase(note)])
     result = await agent.run("go", session_id="s", deps="db")
-    assert set(seen) == {(phase, "db", "s", result.run_id, result.run_id) for phase in PHASES}
+    assert set(seen) == {
+        (phase, "db", "s", result.run_id, result.run_id) for phase in PHASE_METHODS
+    }
     assert statuses == {(False, None), (True, "completed")}
     assert current_run() is None
 
@@ -197,7 +199,7 @@ async def test_agent_run_hooks_fire_for_new_input_and_any_run_hooks_for_every_en
         *("continue before_any_run", "continue after_any_run"),
         *("resume before_any_run", "resume after_any_run"),
     ]
-    assert calls == [(approved, calls[0][1]) for approved in (False, False, True)]
+    assert calls == [(approved, calls[0][1]) for approved in (False, True)]
 
 
 async def test_replacing_history_fires_no_persist_hook():
@@ -215,7 +217,7 @@ async def test_replacing_history_fires_no_persist_hook():
     assert len(stored) == 4 and summary not in stored
 
 
-@pytest.mark.parametrize("phase", [name for name in PHASES if not name.endswith("_run")])
+@pytest.mark.parametrize("phase", [name for name in PHASE_METHODS if not name.endswith("_run")])
 async def test_a_hook_may_emit_and_steer_from_inside_a_transition(phase):
     def act(context):
         if not context.state:
@@ -256,7 +258,7 @@ async def test_nothing_starts_while_a_slow_guard_decides(phase):
     assert not agent.model.requests and "message_start" not in outline(events)
 
 
-@pytest.mark.parametrize("phase", PHASES)
+@pytest.mark.parametrize("phase", PHASE_METHODS)
 async def test_the_base_hook_has_a_no_op_that_may_be_awaited(phase):
     assert await getattr(BaseLifecycleHook(), phase)(None) is None
 
@@ -308,7 +310,7 @@ async def test_a_nested_chain_keeps_order_and_pairs(chain, standalone, fault, ex
     whole = chain([a, chain([b, turn_hook("c", log, **fault)]), d])
     try:
         if standalone:
-            context = RunContext(Host(None, History(), {}))
+            context = RunContext(Host(Session(), None, 0))
             await whole.before_turn(context)
             await whole.after_turn(context)
         else:

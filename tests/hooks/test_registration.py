@@ -6,8 +6,9 @@ from types import SimpleNamespace as Parts
 import pytest
 
 from covo_fsm import Agent, Deny, LifecycleChain, UsageError, tool
-from covo_fsm.hooks.contexts import Host, RunContext
-from covo_fsm.sessions.history import History
+from covo_fsm.hooks.contexts import RunContext
+from covo_fsm.hooks.host import Host
+from covo_fsm.sessions.session import Session
 from tests.runtime.support import Boom, Hook, raising, scripted
 from tests.support import add
 
@@ -93,7 +94,7 @@ async def test_a_dispose_that_fails_after_a_failed_init_is_logged(caplog):
 async def test_of_two_after_hooks_that_fail_the_first_is_raised_and_the_second_logged(caplog):
     chain = LifecycleChain([Hook(after_turn=raising(error)) for error in (KeyError(), Boom())])
     with pytest.raises(Boom):
-        await chain.after_turn(RunContext(Host(None, History(), {})))
+        await chain.after_turn(RunContext(Host(Session(), None, 0)))
     (logged,) = caplog.records
     assert "after-hook" in logged.getMessage() and logged.exc_info[0] is KeyError
 

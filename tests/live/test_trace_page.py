@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from covo_fsm import Agent
+from covo_fsm.machine.follow import follow
 from covo_fsm.testing import ScriptedProvider, call
-from covo_fsm.testing.traces import follow
 from covo_fsm.tracing import Tracer
 from covo_fsm.tracing.page import render_page
 from tests.live.browser import browser, page  # noqa: F401

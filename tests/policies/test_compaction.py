@@ -1,4 +1,5 @@
 import asyncio
+from itertools import dropwhile
 from tempfile import TemporaryDirectory
 
 import pytest
@@ -52,7 +53,8 @@ def test_any_cut_keeps_the_last_step_its_prompt_and_calls_with_their_results(his
     assert kept[0].role == "user"
     calls = {c.id for m in kept if m.role == "assistant" for c in m.tool_calls}
     assert calls == {m.call_id for m in kept if m.role == "tool"}
-    assert kept[1:] == history[last_step:] or sum(map(estimate_tokens, kept[1:])) <= keep
+    work = list(dropwhile(lambda message: message.role == "user", kept))
+    assert len(work) <= len(history[last_step:]) or sum(map(estimate_tokens, work)) <= keep
 
 
 async def with_history(agent, history=OLD):
@@ -96,7 +98,7 @@ async def test_the_runs_own_model_summarises_unseen_and_its_tokens_count():
     assert result.usage == Usage(51, 6)
     phases = [r["phase"] for r in records]
     counted = ["history_replace", "before_model_call", "before_message_persist"]
-    assert [phases.count(phase) for phase in counted] == [1, 1, 2]
+    assert [phases.count(phase) for phase in counted] == [1, 2, 2]
 
 
 async def test_the_summariser_can_tell_which_call_each_result_answers():
@@ -182,13 +184,14 @@ async def test_each_overflow_of_concurrent_runs_is_compacted_and_tried_again():
     assert not leftovers(hook)
 
 
-@pytest.mark.parametrize(("history", "requests"), [(OLD * 4, 2), ([], 1)])
+@pytest.mark.parametrize(("history", "requests"), [(OLD * 4, 4), ([], 1)])
 async def test_an_overflow_that_compaction_does_not_cure_is_raised(history, requests):
     hook = CompactionHook(Trim())
     agent = scripted(lambda _: ContextOverflow("long"), hook)
     with pytest.raises(ContextOverflow):
         await agent.run("new", history=history)
     assert len(agent.models[0].requests) == requests
+    assert len(agent.models[0].requests[-1].messages) <= 2
     assert not leftovers(hook)
 
 

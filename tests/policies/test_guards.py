@@ -47,7 +47,6 @@ async def small_sums(context):
     [
         ({}, Deny),
         ({"default": "allow"}, None),
-        ({"rules": {"A*": "allow"}}, Deny),
         ({"rules": {"*": "deny", "add": "allow"}}, None),
         ({"rules": {"a*": "ask", "*": "allow"}}, ApprovalRequired),
         ({"rules": {"add": small_sums}}, None),

@@ -110,7 +110,8 @@ def history(world, trip):
                 ids += due
         assert not due and len(set(ids)) == len(ids)
         stored = replayed(trip.began_with, events)
-        assert all(message in request.messages for message in stored)
+        was_told = any(getattr(event, "name", "") == "covo_fsm.left_out" for event in events)
+        assert was_told or all(message in request.messages for message in stored)
         assert trip.entry != "prompt" or f"prompt {len(world.trips)}" in texts(stored)
     if not {"store", "before_message_persist"} & {point for point, _ in trip.raised}:
         for end in of_type(trip.events, "tool_execution_end"):

@@ -1,10 +1,8 @@
-"""The table against the grammar, and against a stock `transitions.Machine`."""
+"""The table against the grammar."""
 
-from copy import deepcopy
-from functools import cache, partial
+from functools import cache
 
 import pytest
-import transitions
 
 from covo_fsm import EventType, IllegalTransition
 from covo_fsm.machine import MACHINE, TABLE
@@ -119,42 +117,19 @@ def test_the_pairs_of_state_and_event_that_are_ever_accepted_are_those_of_the_ta
 
 
 async def test_every_edge_of_the_machine_is_fired(monkeypatch):
-    fired, find = set(), MACHINE.event_cls.edge
+    fired, arrive = set(), Position.arrive
 
-    def spy(*args):
-        fired.add(edge := find(*args))
-        return edge
+    def spy(position, row, event):
+        fired.add(row)
+        arrive(position, row, event)
 
-    monkeypatch.setattr(MACHINE.event_cls, "edge", spy)
+    monkeypatch.setattr(Position, "arrive", spy)
     for trace in positions():
         for name in ALPHABET:
             accepts(after(trace), name)
     # Only a run takes the edges that emit no event.
     await scripted(hooks=[Hook()], tools=[add])[0].run("go")
-    assert fired == set(MACHINE.get_transitions())
-
-
-def test_a_stock_machine_built_from_the_table_agrees_at_every_position():
-    stock = transitions.Machine(None, list(MACHINE.states), "idle", auto_transitions=False)
-    for row in TABLE:
-        stock.add_transition(row.trigger, list(row.sources), row.dest, conditions=row.when)
-
-    def fire(model, name):
-        try:
-            moved = stock.events[EVENTS[name].type].trigger(model, EVENTS[name])
-        except transitions.MachineError:
-            return False
-        if moved:
-            model._note(EVENTS[name])
-        return moved
-
-    for trace in positions():
-        reached = Position()
-        assert all(map(partial(fire, reached), trace))
-        for name in ALPHABET:
-            model, lifecycle = deepcopy(reached), after(trace)
-            assert fire(model, name) == accepts(lifecycle, name), (trace, name)
-            assert standing(model) == standing(lifecycle), (trace, name)
+    assert fired == set(TABLE)
 
 
 def test_a_refusal_lists_exactly_the_events_that_the_grammar_allows_there():

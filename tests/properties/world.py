@@ -24,7 +24,7 @@ from covo_fsm import (
     Usage,
     tool,
 )
-from covo_fsm.hooks.lifecycle import PHASES
+from covo_fsm.hooks.lifecycle import PHASE_METHODS
 from covo_fsm.model import Delta, Finish
 from tests.runtime.support import Boom, Hook, SlowStore, spin
 
@@ -70,7 +70,7 @@ class World:
         self.steered, self.context, self.open_streams = [], None, 0
         store = SlowStore()
         store.before, store.after = lambda: self.pause_at("store"), lambda: spin(3)
-        phases = [phase for phase in PHASES if checks or phase != "check_response"]
+        phases = [phase for phase in PHASE_METHODS if checks or phase != "check_response"]
         self.agent = Agent(
             self,
             tools=self._tools(),

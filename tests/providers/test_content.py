@@ -90,11 +90,12 @@ async def test_what_a_hook_attaches_is_refused_and_does_not_spoil_the_session(na
 
 
 @each_protocol
-async def test_a_history_from_a_provider_that_took_more_is_refused_not_trimmed(name):
+async def test_what_another_provider_took_is_left_out_with_a_note(name):
     mock, agent = agent_on(name, "ok")
-    with pytest.raises(UnsupportedContent, match="image/svg"):
-        await agent.run("hi", history=[UserMessage([SVG])])
-    assert mock.requests == []
+    result = await agent.run("hi", history=[UserMessage([SVG])])
+    [request] = mock.requests
+    assert b"An attachment is left out here: image/svg" in request.content
+    assert result.messages[0] == UserMessage([SVG])
 
 
 @pytest.mark.parametrize("prompt", [" \n", [" "]])

@@ -1,6 +1,7 @@
 """Replies as gateways and open models really give them."""
 
 import json
+from dataclasses import dataclass
 
 import pytest
 
@@ -331,3 +332,18 @@ async def test_a_cut_reply_has_its_id_and_model(name, stream, ending):
 async def test_a_full_context_cuts_a_chat_reply():
     with pytest.raises(CutReply):
         await run("openai-chat", streamed(delta("model_context_window_exceeded", content="Half")))
+
+
+async def test_think_tags_go_back_in_the_content():
+    _, mock = await run("openai-chat", Say("<think>Hmm.</think>\n\nSo.", (("x", "add", ONE),)))
+    assert mock.bodies[1]["messages"][1]["content"] == "<think>Hmm.</think>\n\nSo."
+
+
+async def test_a_typed_output_may_look_like_a_call():
+    @dataclass
+    class Plan:
+        name: str
+        arguments: dict[str, int]
+
+    _, model = DIALECTS["openai-chat"].serving(CALL)
+    assert (await Agent(model, tools=[add], output_type=Plan).run("hi")).output == Plan("add", ONE)

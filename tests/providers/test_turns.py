@@ -21,7 +21,7 @@ def turns(name, mock):
 @each_protocol
 @pytest.mark.parametrize("first", ['say "one"', ["one", PICTURE]], ids=["text", "parts"])
 async def test_the_prompts_of_failed_runs_go_with_the_next(name, first):
-    mock, model = DIALECTS[name].serving(refuse(400), refuse(400), "ok")
+    mock, model = DIALECTS[name].serving(refuse(404), refuse(404), "ok")
     agent = Agent(model)
     for prompt in (first, "two"):
         with pytest.raises(ProviderError):

@@ -10,6 +10,7 @@ import httpx
 import pytest
 
 from covo_fsm import Agent, TransportError, UserMessage
+from covo_fsm._support.slots import Slots
 from covo_fsm.providers import ModelRequest, OpenAIChat
 from tests.providers.dialects import DIALECTS, Say
 from tests.providers.mocks import OK, delta, piece, sse
@@ -197,7 +198,7 @@ def test_requests_stay_within_the_limit_on_open_files(load):
 
 
 async def test_the_queue_is_no_timeout_and_may_be_left(serve, monkeypatch):
-    monkeypatch.setattr("covo_fsm.providers.sockets.most_requests", lambda: 1)
+    monkeypatch.setattr("covo_fsm.providers.sockets.slots.value", Slots(lambda: 1))
     server = serve(OK)
     model, hasty = (OpenAIChat("m", base_url=server.url, timeout=t) for t in (PATIENCE, 0.3))
     first = model.stream(REQUEST)

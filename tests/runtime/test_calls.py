@@ -34,7 +34,9 @@ async def test_a_slow_guard_holds_back_its_own_call_alone_and_results_are_sent_i
             raise Deny("no")
 
     hook = Hook(after_message_persist=lambda c: c.message.text == "7" and sibling_stored.set())
-    agent, events = scripted(TWO_CALLS, tools=[tool(add, before=guard)], hooks=[hook])
+    agent, events = scripted(
+        TWO_CALLS, tools=[tool(add, parallel=True, before=guard)], hooks=[hook]
+    )
     await agent.run("go")
     assert [start.arguments["a"] for start in of_type(events, "tool_execution_start")] == [3]
     assert texts(agent.model.requests[1].messages)[2:] == ["no", "7"]

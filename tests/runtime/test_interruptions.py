@@ -8,7 +8,7 @@ import pytest
 
 from covo_fsm import Agent, RunCancelled, tool
 from covo_fsm._support.threads import WAITING_THREAD
-from covo_fsm.hooks.lifecycle import PHASES
+from covo_fsm.hooks.lifecycle import PHASE_METHODS
 from covo_fsm.runtime import stop
 from covo_fsm.testing import call
 from tests.properties.grammar import judge
@@ -31,7 +31,7 @@ def interrupted_in(phase, interrupt):
     return scripted(respond, hooks=[Hook(**{phase: hook})])
 
 
-@pytest.mark.parametrize("phase", PHASES)
+@pytest.mark.parametrize("phase", PHASE_METHODS)
 async def test_a_timeout_in_any_phase_closes_every_scope_and_the_session_goes_on(phase):
     limit = asyncio.timeout(None)
     agent, events = interrupted_in(phase, lambda: limit.reschedule(0))
@@ -42,7 +42,7 @@ async def test_a_timeout_in_any_phase_closes_every_scope_and_the_session_goes_on
     assert (await agent.run("again", session_id="s")).output == "done"
 
 
-@pytest.mark.parametrize("phase", PHASES)
+@pytest.mark.parametrize("phase", PHASE_METHODS)
 def test_ctrl_c_in_any_phase_closes_every_scope_and_the_session_goes_on(phase):
     def press():
         WAITING_THREAD.get()(lambda: signal.default_int_handler(signal.SIGINT, None))

@@ -12,7 +12,7 @@ from covo_fsm import (
     to_json,
     tool,
 )
-from covo_fsm.hooks.lifecycle import PHASES
+from covo_fsm.hooks.lifecycle import PHASE_METHODS
 from covo_fsm.testing.scripted import call
 from tests.runtime.support import Boom, Hook, of_type, raising, scripted, texts
 from tests.support import add, outline
@@ -78,7 +78,7 @@ async def test_the_calls_of_a_reply_that_may_not_be_stored_are_skipped():
 
 @pytest.mark.parametrize(
     "guard",
-    [name for name in PHASES if name.startswith(("before_", "check_"))],
+    [name for name in PHASE_METHODS if name.startswith(("before_", "check_"))],
 )
 async def test_a_guard_that_breaks_fails_the_run_with_its_exception(guard):
     agent, events = scripted(hooks=[Hook(**{guard: raising(error := Boom())})])

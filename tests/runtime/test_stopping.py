@@ -136,7 +136,9 @@ async def test_a_finished_result_survives_a_cancel_and_a_thread_left_running_is_
 
     hook = Hook(after_message_persist=lambda c: c.message.role == "tool" and stored.set())
     script = [[call("stuck"), call("add", a=1, b=2)], "done"]
-    agent, events = scripted(script, tools=[stuck, add], hooks=[hook])
+    agent, events = scripted(
+        script, tools=[tool(each, parallel=True) for each in (stuck, add)], hooks=[hook]
+    )
     await ends_cancelled(await cancelled_at(stored, agent), agent, events)
     release.set()
     await agent.run("again", session_id="s")

@@ -86,7 +86,8 @@ def test_sync_tools_see_the_callers_variables_and_can_use_its_thread(streamed, o
 
 
 @pytest.mark.parametrize("on_caller", [False, True])
-def test_ctrl_c_closes_every_scope_and_the_session_goes_on(on_caller):
+def test_ctrl_c_closes_every_scope_and_the_session_goes_on(on_caller, monkeypatch):
+    monkeypatch.setattr("covo_fsm.tools.threads.SHUTDOWN_WAIT", 0.05)
     release = threading.Event()
 
     def slow():

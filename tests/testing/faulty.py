@@ -183,7 +183,7 @@ class BugInItsLastTool(Extension):
 
 
 def agent_with_one_bad_part():
-    return Agent("openai:gpt-5", hooks=[BudgetHook(max_tokens=999)], extensions=[LastThree()])
+    return Agent("openai:gpt-6-luna", hooks=[BudgetHook(max_tokens=999)], extensions=[LastThree()])
 
 
 class NoHolding(MemoryStore):

@@ -8,7 +8,7 @@ import pytest
 from covo_fsm import Lifecycle
 from covo_fsm.hooks import chain
 from covo_fsm.machine.position import Position
-from covo_fsm.runtime import persist, scope, tool_call
+from covo_fsm.runtime import recorder, scope, tool_call
 from covo_fsm.runtime.reply import Reply
 from covo_fsm.testing import check_agent, check_extension, check_hook, check_provider, check_store
 from tests.testing import faulty as f
@@ -63,7 +63,7 @@ def test_the_one_faulty_part_of_an_agent_is_named():
     assert caught(check_agent, f.agent_with_one_bad_part).startswith("With LastThree, law 5")
 
 
-async def owed_in_order(owed, context):
+async def owed_in_order(owed, context, *_):
     while owed:
         await chain.awaited(owed.pop(0)(context))
 
@@ -77,8 +77,8 @@ async def guards_that_ignore_refusals(pairs, context, owed):
                 raise
 
 
-def turn_end_unheard(self, edge, event, enter=Lifecycle.enter):
-    (Position.enter if event.type == "turn_end" else enter)(self, edge, event)
+def turn_end_unheard(self, row, event, arrive=Lifecycle.arrive):
+    (Position.arrive if event.type == "turn_end" else arrive)(self, row, event)
 
 
 async def replacement_not_stored(self, event):
@@ -86,11 +86,11 @@ async def replacement_not_stored(self, event):
 
 
 VARIANTS = {
-    "turn_end is not emitted": (Lifecycle, "enter", turn_end_unheard, 1),
+    "turn_end is not emitted": (Lifecycle, "arrive", turn_end_unheard, 1),
     "a subscriber's error is lost": (Lifecycle, "_report", lambda *_: None, 4),
-    "a new history is not stored": (persist._Replace, "write", replacement_not_stored, 6),
+    "a new history is not stored": (recorder._Replace, "write", replacement_not_stored, 6),
     "a refused call runs": (scope, "run_guards", guards_that_ignore_refusals, 2),
-    "after-hooks run forwards": (scope, "run_owed", owed_in_order, 3),
+    "after-hooks run forwards": (scope, "pay_back", owed_in_order, 3),
     "a cut reply passes": (Reply, "require_whole", lambda *_: None, 7),
     "a call in doubt runs again": (tool_call.Call, "_must_not_repeat", lambda _: False, 8),
 }

@@ -54,7 +54,7 @@ async def test_sync_tools_run_in_threads_with_the_callers_context_variables():
         return user.get()
 
     user.set("ann")
-    results = await told(calling(call("who"), call("who"), tools=[who]))
+    results = await told(calling(call("who"), call("who"), tools=[tool(who, parallel=True)]))
     assert [result.text for result in results] == ["ann", "ann"]
 
 
@@ -285,7 +285,7 @@ async def test_a_slow_guard_holds_back_its_own_call_alone():
             await sibling_ran.wait()
             raise Deny("Not that.")
 
-    guarded = tool(add, before=guard, after=lambda context: sibling_ran.set())
+    guarded = tool(add, parallel=True, before=guard, after=lambda context: sibling_ran.set())
     agent = calling(call("add", a=1, b=1), call("add", a=2, b=2), tools=[guarded])
     events = record(agent)
     assert [result.text for result in await told(agent)] == ["Not that.", "4"]

@@ -6,13 +6,14 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Unpack
 
-from covo_fsm import Agent, Tool, ToolContext, ToolError, UsageError
+from covo_fsm import Agent, Tool, ToolContext, ToolError, ToolOptions, UsageError
 from covo_fsm._support.log import log
 from covo_fsm.integrations.mcp.link import Link
 from covo_fsm.integrations.mcp.listing import Listed
 from covo_fsm.integrations.mcp.results import text_of, value_of
 from covo_fsm.integrations.mcp.transports import Http, Stdio
-from covo_fsm.tools.definition import TOOL_NAME, ToolOptions
+
+TOOL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")  # what every provider takes
 
 
 class MCPTools:
@@ -65,7 +66,6 @@ class MCPTools:
     async def init(self, agent: Agent[Any, Any]) -> None:
         """Connect, and list the tools. Raises `MCPConnectionError`."""
         self._link = Link(self._server, self._connect_timeout)
-        self._agent_timeout = agent._recipe["tool_timeout"]
         weakref.finalize(agent, self._link.abandon).atexit = False
         try:
             self._tools = list(self._chosen(await self._link.tools()))
@@ -108,8 +108,8 @@ class MCPTools:
 
         # The context's name is one that no server's parameter will have.
         async def call(_covo_fsm_context: ToolContext[Any], /, **arguments: Any) -> Any:
-            timeout = options.get("timeout") or self._agent_timeout
-            result = await self._link.call(name, arguments, _covo_fsm_context.update, timeout)
+            context = _covo_fsm_context
+            result = await self._link.call(name, arguments, context.update, context.timeout)
             if result.is_error:
                 text = self._server._masked(text_of(value_of(result)))
                 raise ToolError(text or "The tool failed.")
@@ -124,4 +124,5 @@ def _fitting(name: str) -> str:
     if TOOL_NAME.fullmatch(name):
         return name
     digest = hashlib.sha256(name.encode()).hexdigest()[:8]
-    return f"{re.sub(r'[^A-Za-z0-9_-]', '_', name[:55])}_{digest}"
+    start = "" if TOOL_NAME.match(name) else "_"
+    return f"{re.sub(r'[^A-Za-z0-9_-]', '_', (start + name)[:55])}_{digest}"

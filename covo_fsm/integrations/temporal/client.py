@@ -43,7 +43,7 @@ async def submit(
     prompt_id = None
     try:
         if message is not None:
-            await prompts.enqueue(agent.store, prompt_id := prompts.new_id(), message)
+            await prompts.enqueue(agent, prompt_id := prompts.new_id(), message)
         job = Job(session_id, prompt_id, heartbeat_timeout, max_attempts)
         return await client.start_workflow(
             AgentWorkflow.run, job, id=_workflow_id(session_id), task_queue=task_queue

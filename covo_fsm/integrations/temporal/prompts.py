@@ -1,12 +1,11 @@
 """A prompt's way from the client to the worker: through the store, in a session of its own."""
 
+import json
 import os
 from typing import Any
 
-import msgspec
-
 from covo_fsm import Agent, UserMessage, from_json, to_json
-from covo_fsm.stores import Store
+from covo_fsm.sessions import StateRecord
 
 QUEUED = "covo-fsm/queued/"
 
@@ -16,14 +15,9 @@ def new_id() -> str:
     return QUEUED + os.urandom(16).hex()
 
 
-async def enqueue(store: Store, prompt_id: str, prompt: UserMessage) -> None:
+async def enqueue(agent: Agent[Any, Any], prompt_id: str, prompt: UserMessage) -> None:
     """Keep a prompt as a session's state. With no messages, that session cannot be resumed."""
-    record = {"v": 1, "kind": "state", "data": msgspec.Raw(to_json(prompt))}
-    journal = await store.open(prompt_id)
-    try:
-        await journal.append([msgspec.json.encode(record)])
-    finally:
-        await journal.close()
+    await agent.import_session(prompt_id, [StateRecord(json.loads(to_json(prompt)))])
 
 
 async def queued(agent: Agent[Any, Any], prompt_id: str) -> UserMessage | None:

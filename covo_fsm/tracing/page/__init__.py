@@ -12,7 +12,7 @@ from covo_fsm._support.json import dumps
 from covo_fsm.diagrams.graph import Move, build_graph
 from covo_fsm.errors import UsageError
 from covo_fsm.machine.events import AgentEvent
-from covo_fsm.testing.traces import follow
+from covo_fsm.machine.follow import follow
 from covo_fsm.tracing.page.graph import draw
 from covo_fsm.tracing.page.timeline import Timeline
 

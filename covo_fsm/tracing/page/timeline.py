@@ -127,7 +127,7 @@ class Timeline:
                 return self._close(self._calls[event.call_id], event, notes)
             case ToolSkipped():
                 span = self._not_started(self._waiting.pop(event.call_id), event.name)
-                span.status = "paused" if event.reason == "pending" else "skipped"
+                span.status = "paused" if event.reason in ("pending", "held") else "skipped"
                 span.facts["Skipped as"] = event.reason
                 span.notes += notes
                 return span

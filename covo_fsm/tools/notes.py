@@ -1,17 +1,20 @@
-"""What the model is told about a call."""
+"""What the model is told about a call that has no result of its own."""
 
 from covo_fsm.messages import ToolCall, ToolResult
-from covo_fsm.sessions.session import OpenCall
+from covo_fsm.sessions.records import OpenCall
 
 NOT_RUN = "The call was not run: "
 CANCELLED = NOT_RUN + "the run was stopped first."
 SUPERSEDED = NOT_RUN + "it had not been approved when new input arrived."
+OVERTAKEN = NOT_RUN + "it had not started when new input arrived."
 PARTLY_RUN = "The call ran in part, paused for approval, and did not go on: "
 UNKNOWN = "The call was interrupted: outcome unknown. It may have taken effect."
 FAILED = "The tool failed with an internal error."
+UNREADABLE = "The call ran, but its result cannot be shown. Do not repeat it."
 WITHHELD = "The result of this call was withheld."
 REJECTED = "A person rejected this call."
 EDITED = "A person changed the arguments to "
+HELD = "It waits for an earlier call of the same reply, which needs a decision."
 
 
 def not_run(record: OpenCall, why: str) -> str:
@@ -21,6 +24,6 @@ def not_run(record: OpenCall, why: str) -> str:
 
 def abandoned(call: ToolCall, record: OpenCall) -> ToolResult:
     """The result of a call that is still open when new input arrives."""
-    certain = record.pending is not None and not record.interrupted
-    text = not_run(record, SUPERSEDED) if certain else UNKNOWN
+    why = OVERTAKEN if record.state in ("waiting", "held", "approved") else SUPERSEDED
+    text = UNKNOWN if record.may_have_run else not_run(record, why)
     return ToolResult(call.id, call.name, text, is_error=True)

@@ -1,18 +1,17 @@
-"""Checking a sequence of events against the table, from any program."""
+"""Following a sequence of events through the table, from any program."""
 
-import sys
 from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
 from os import PathLike
 from typing import Any
 
+from covo_fsm._support.lines import numbered_lines
 from covo_fsm.errors import IllegalTransition, InvalidFormat
-from covo_fsm.machine.core import TRIGGERS, legal_events
+from covo_fsm.machine.dispatch import TRIGGERS, legal_events
 from covo_fsm.machine.event_json import from_json
 from covo_fsm.machine.events import AgentEvent, Event
-from covo_fsm.machine.position import Position, State
+from covo_fsm.machine.position import Position
+from covo_fsm.machine.table import SCOPES, State
 
-MAX_LINE = 128 * 2**20  # characters
 REMEMBERED_RUNS = 10_000  # that have ended; a stray event of an older one is illegal all the same
 
 
@@ -29,7 +28,7 @@ class TraceViolation(IllegalTransition, AssertionError):
 
 
 def _open_scopes(run: Position) -> tuple[str, ...]:
-    scopes = ["agent", "turn"][: run.depth] + ["message"] * (run.state == "message")
+    scopes = [scope for scope in SCOPES[run.state] if scope != "tool"]  # which its calls stand for
     scopes += [f"running call {id!r:.80}" for id in sorted(run.running)[:10]]
     return (*scopes, *(f"waiting call {id!r:.80}" for id in sorted(run.waiting)[:10]))
 
@@ -46,14 +45,7 @@ def _event(line: int, item: AgentEvent | str | bytes | Mapping[str, Any]) -> Age
 
 def read_trace(path: str | PathLike[str]) -> Iterator[tuple[int, AgentEvent]]:
     """Each event of a JSON Lines file ("-" is standard input), with its line's number."""
-    source = sys.stdin.fileno() if path == "-" else path
-    # A byte that is not UTF-8 gets as far as its line, where the error can name it.
-    with open(source, encoding="utf-8-sig", errors="surrogateescape", closefd=path != "-") as file:
-        for number, line in enumerate(iter(partial(file.readline, MAX_LINE + 1), ""), 1):
-            if len(line) > MAX_LINE:
-                raise InvalidFormat(f"line {number}: over the limit of {MAX_LINE} characters")
-            if not line.isspace():
-                yield number, _event(number, line)
+    return ((number, _event(number, line)) for number, line in numbered_lines(path))
 
 
 class _Run(Position):
@@ -74,13 +66,14 @@ def follow(
         run = under_way.get(id) or ended.get(id) or under_way.setdefault(id, _Run())
         source, trigger = run.state, TRIGGERS[event.type]
         try:
-            trigger.edge(run, event)
+            row = trigger.edge(run, event).row
         except IllegalTransition as error:
             raise TraceViolation(line, id, run, error.event, str(error)) from None
         if event.seq not in (None, run.next_seq):
             problem = f"{event.type} in state {source} has seq {event.seq}, not {run.next_seq}."
             raise TraceViolation(line, id, run, event.type, problem)
-        trigger.trigger(run, event)
+        run.state = row.dest or source
+        run.arrive(row, event)
         run.next_seq += 1
         run.last_line = line
         if run.state == "agent_end":

@@ -1,0 +1,100 @@
+"""What stands behind a context: a run, or one call of `invoke_tool`."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from covo_fsm.errors import UsageError
+from covo_fsm.machine.events import Entry
+from covo_fsm.machine.lifecycle import Handler
+from covo_fsm.messages import NO_USAGE, AssistantMessage, Message, Prompt, Usage
+from covo_fsm.model import Provider
+from covo_fsm.sessions.session import Session
+
+# Set while a tool runs, so that a run which the tool starts knows whose sub-agent it is.
+CALLER: ContextVar["Host | None"] = ContextVar("covo_fsm_caller", default=None)
+
+
+class PassedDown(NamedTuple):
+    """A lifecycle hook, a tool guard, or both, that a run's sub-agents must obey."""
+
+    hook: object
+    guard: Callable[[Any], object] | None
+
+
+class Aside(NamedTuple):
+    """A hook's own request to a model. See `RunContext.ask_model`."""
+
+    messages: Sequence[Message]
+    system_prompt: str
+    models: Sequence[Provider]
+    purpose: str
+    transformed: bool
+
+
+class Host:
+    """The facts that contexts show, and what they can ask for. This bare one has no run."""
+
+    entry: Entry | None = None
+    model: Provider | None = None
+    turn = 0
+    usage = NO_USAGE
+
+    def __init__(self, session: Session, deps: Any, agent_id: int) -> None:
+        self.session = session
+        self.deps = deps
+        self.agent_id = agent_id
+        self.run_id = os.urandom(16).hex()
+        self.has_ended = False
+        self.is_closing = False  # its agent is
+        caller = CALLER.get()
+        self.caller = None if caller is None or caller.has_ended else caller
+        self.passed_down: list[PassedDown] = list(self.caller.passed_down) if self.caller else []
+
+    @property
+    def is_stopping(self) -> bool:
+        """Whether no more tools may start."""
+        return False
+
+    @property
+    def is_shutting_down(self) -> bool:
+        """Whether it is being stopped because its agent closes, or its event loop."""
+        return self.is_closing or (self.caller is not None and self.caller.is_shutting_down)
+
+    def add_usage(self, usage: Usage) -> None:
+        self.usage += usage
+
+    def emit(self, name: str, data: Any) -> None:
+        """With no run, no one listens."""
+
+    def update(self, call_id: str, name: str, data: Any) -> None:
+        """With no run, no one listens."""
+
+    async def save_state(self) -> None:
+        """With no run, nothing is stored."""
+
+    def cancelled_from_outside(self, cancellation: BaseException) -> None:
+        """With no run, the cancellation is simply the caller's."""
+
+    def subscribe(self, handler: Handler) -> Callable[[], None]:
+        raise _no_run("subscribe to")
+
+    def steer(self, prompt: Prompt) -> None:
+        raise _no_run("steer")
+
+    def abort(self, error: BaseException) -> None:
+        raise _no_run("stop")
+
+    async def replace_history(self, messages: Sequence[Message]) -> None:
+        raise _no_run("replace the history of")
+
+    async def transform(self, messages: Sequence[Message]) -> Sequence[Message]:
+        raise _no_run("transform messages for")
+
+    async def ask_model(self, aside: Aside) -> AssistantMessage:
+        raise _no_run("ask a model in")
+
+
+def _no_run(action: str) -> UsageError:
+    return UsageError(f"invoke_tool has no run to {action}")

@@ -1,0 +1,223 @@
+"""The table as one `transitions` machine, which all runs share.
+
+The library takes each edge: it checks the conditions, calls `before`, changes the state and calls
+`after`. A row's rule and guards are the conditions, its write is `before`, and its event and
+after-hooks are `after`. Each of them is a name, which the machine looks up in `STEPS`.
+
+The stock `AsyncMachine` runs conditions and callbacks in new tasks and in no order, swallows
+cancellations, and logs each refusal. The subclasses here run them in order, in the caller's task.
+No model is ever added to the machine, so it keeps no run alive and needs no lock.
+"""
+
+from collections.abc import Callable, Container, Iterable
+from typing import Any, Protocol, cast
+
+from transitions.extensions import asyncio as library
+
+from covo_fsm.errors import IllegalTransition
+from covo_fsm.machine.events import EVENT_CLASSES
+from covo_fsm.machine.position import Position
+from covo_fsm.machine.table import SCOPES, TABLE, Phase, Row
+
+
+class Hooks(Protocol):
+    """Gives an edge's guards, write and callbacks their meaning for one firing."""
+
+    @property
+    def hooked(self) -> Container[Phase]:
+        """The phases that have any hook behind them."""
+        ...
+
+    async def guard(self, phase: Phase) -> bool:
+        """Run the before-hooks, and return `True`. Raise to refuse the transition."""
+        ...
+
+    async def write(self, event: Any) -> Any:
+        """Store what the event tells of, and return the event to emit."""
+
+    async def callback(self, phase: Phase) -> None:
+        """Run the after-hooks."""
+
+
+# A trigger is fired with two arguments: the event, and its `Hooks` or `None`.
+
+
+def _rule(name: str) -> Callable[[Any], Any]:
+    rule = getattr(Position, name)
+    return lambda fired: rule(fired.model, fired.args[0])
+
+
+def _guard(phase: Phase) -> Callable[[Any], Any]:
+    def guard(fired: Any) -> Any:
+        hooks = fired.args[1]
+        return hooks.guard(phase) if hooks and phase in hooks.hooked else True
+
+    return guard
+
+
+def _callback(phase: Phase) -> Callable[[Any], Any]:
+    def callback(fired: Any) -> Any:
+        hooks = fired.args[1]
+        return hooks.callback(phase) if hooks and phase in hooks.hooked else None
+
+    return callback
+
+
+async def _write(fired: Any) -> None:
+    event, hooks = fired.args
+    if hooks:
+        fired.args = await hooks.write(event), hooks
+
+
+def _emit(fired: Any) -> None:
+    fired.model.arrive(fired.transition.row, fired.args[0])
+
+
+STEPS: dict[Any, Callable[[Any], Any]] = {
+    **{row.when: _rule(row.when) for row in TABLE if row.when},
+    **{phase.guard: _guard(phase) for row in TABLE for phase in row.opens},
+    **{phase.callback: _callback(phase) for row in TABLE for phase in row.closes},
+    "write": _write,
+    "emit": _emit,
+}
+
+
+class _Done:
+    """An awaitable with nothing to wait for. Most of the library's lists of callbacks are empty."""
+
+    __await__ = staticmethod(().__iter__)
+
+
+_DONE: Any = _Done()
+
+
+class _Condition(library.AsyncCondition):
+    def check(self, event_data: Any) -> Any:
+        """The verdict itself, where it needs no waiting."""
+        step = STEPS.get(self.func)
+        return step(event_data) if step and self.target else super().check(event_data)
+
+
+class Edge(library.AsyncTransition):
+    """A transition, and the row that it was made from."""
+
+    condition_cls = _Condition
+
+    def __init__(self, *args: Any, row: Row) -> None:
+        super().__init__(*args)
+        self.row = row
+        self.rule = getattr(Position, row.when) if row.when else None
+
+    @property
+    def does_nothing(self) -> bool:
+        """Whether it changes no state and has no hook, as a token's update does not."""
+        own_steps = 2 if self.rule else 1
+        steps = len(self.conditions) + len(self.before) + len(self.after)
+        return self.dest is None and steps == own_steps
+
+
+class Trigger(library.AsyncEvent):
+    """All edges of one name. `await trigger(model, event, hooks)` takes one, or raises."""
+
+    def edge(self, position: Position, event: Any) -> Edge:
+        """The edge that the table gives this event. Raises `IllegalTransition`."""
+        edges: Iterable[Edge] = self.transitions.get(position.state, ())  # type: ignore[assignment]
+        for edge in edges:
+            if edge.rule is None or edge.rule(position, event):
+                return edge
+        needs = ", or ".join((edge.rule.__doc__ or "").lower().rstrip(".") for edge in edges)
+        raise IllegalTransition(position.state, self.name, legal_events(position), needs)
+
+    async def _trigger(self, event_data: Any) -> bool:  # type: ignore[override]
+        position = event_data.model
+        event_data.state = self.machine.states[position.state]
+        if position.state in self.transitions:
+            await self._process(event_data)
+        if not event_data.result:
+            self.edge(position, event_data.args[0])  # which raises, if the table was the cause
+            needs = "a condition that was added to the machine"
+            raise IllegalTransition(position.state, self.name, legal_events(position), needs)
+        return True
+
+
+class _State(library.AsyncState):
+    """The stock one logs each move at INFO."""
+
+    def enter(self, event_data: Any) -> Any:
+        return event_data.machine.callbacks(self.on_enter, event_data)
+
+    def exit(self, event_data: Any) -> Any:
+        return event_data.machine.callbacks(self.on_exit, event_data)
+
+
+class _Machine(library.AsyncMachine):
+    event_cls = Trigger
+    state_cls = _State  # type: ignore[assignment]
+    transition_cls = Edge
+
+    def process_context(self, func: Callable[[], Any], model: object) -> Any:
+        return func()
+
+    def cancel_running_transitions(self, model: object, msg: str | None = None) -> Any:
+        return _DONE  # the calls of one turn take their edges side by side
+
+    @staticmethod
+    async def await_all(callables: Iterable[Callable[[], Any]]) -> list[Any]:
+        """Check conditions in order, up to the first that is false."""
+        for check in callables:
+            verdict = check()
+            if verdict is False or (verdict is not True and not await verdict):
+                return [False]
+        return []
+
+    def callbacks(self, funcs: Any, event_data: Any) -> Any:
+        return self._call_in_order(funcs, event_data) if funcs else _DONE
+
+    async def _call_in_order(self, funcs: Iterable[Any], event_data: Any) -> None:
+        for func in funcs:
+            step = STEPS.get(func)
+            if waiting := step(event_data) if step else self.callback(func, event_data):
+                await waiting
+
+
+def _build() -> library.AsyncMachine:
+    machine = _Machine(None, list(SCOPES), "idle", auto_transitions=False, send_event=True)
+    for row in TABLE:
+        machine.add_transition(
+            row.trigger,
+            list(row.sources),
+            row.dest,
+            conditions=[row.when, *row.guards] if row.when else list(row.guards),
+            before=["write"] if row.writes else [],
+            after=["emit", *row.callbacks],
+            row=row,
+        )
+    return machine
+
+
+MACHINE = _build()
+TRIGGERS = cast("dict[str, Trigger]", MACHINE.events)
+
+
+def take_now(position: Position, event: Any) -> None:
+    """Take an event's edge with no hooks, which leaves nothing to wait for."""
+    trigger = TRIGGERS[event.type]
+    edge = trigger.edge(position, event)
+    if edge.does_nothing:
+        position.arrive(edge.row, event)
+        return
+    for _ in trigger.trigger(position, event, None).__await__():
+        raise RuntimeError(f"a callback that was added to {event.type} must not wait")
+
+
+def legal_events(position: Position) -> list[str]:
+    """The events that may come next, given suitable data."""
+    legal = []
+    for name, cls in EVENT_CLASSES.items():
+        examples: list[Any] = [cls()]
+        if hasattr(examples[0], "call_id"):
+            examples += [cls(call_id=id) for id in position.waiting | position.running]  # type: ignore[call-arg]
+        edges: Any = TRIGGERS[name].transitions.get(position.state, ())
+        if any(not edge.rule or edge.rule(position, e) for edge in edges for e in examples):
+            legal.append(str(name))
+    return legal

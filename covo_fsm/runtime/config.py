@@ -1,0 +1,118 @@
+"""All that an agent is told about how to run, as one frozen value."""
+
+from collections.abc import Callable
+from time import time
+from typing import Any, Self
+
+from attrs import evolve, frozen
+
+from covo_fsm._support.json import json_copy
+from covo_fsm.errors import UsageError
+from covo_fsm.hooks.chain import LifecycleChain, Pair, name_of
+from covo_fsm.hooks.contexts import RunContext, ToolContext
+from covo_fsm.hooks.extensions import Extension, Middleware
+from covo_fsm.hooks.host import PassedDown
+from covo_fsm.machine.events import Custom
+from covo_fsm.machine.table import PHASES, TOOL
+from covo_fsm.messages import Message
+from covo_fsm.model import ModelSettings, Provider, ToolSpec
+from covo_fsm.sessions.store import Store
+from covo_fsm.tools.collection import Tools
+from covo_fsm.tools.execution import Execution, Surroundings
+from covo_fsm.tools.output import OutputShape
+
+Owned = tuple[tuple[str, Callable[..., Any]], ...]  # functions, each with its extension's name
+
+
+@frozen(kw_only=True, eq=False)
+class Config:
+    """An agent's options. Opening it, `evolve` and a run's own options each make a changed copy.
+
+    The first group of fields has the arguments of `Agent`, checked.
+    """
+
+    models: tuple[Provider, ...]
+    system_prompt: str | Callable[[RunContext[Any]], Any] | None
+    tools: Tools
+    extensions: tuple[Extension, ...]
+    hooks: tuple[object, ...]
+    middleware: tuple[Middleware, ...]
+    store: Store
+    settings: ModelSettings
+    output_type: Any
+    validate_output: Callable[[Any], object] | None
+    max_turns: int
+    max_retries: int
+    max_corrections: int
+    max_parallel_tools: int
+    tool_timeout: float | None
+    tools_on_calling_thread: bool
+
+    # Made from `hooks` and `output_type`.
+    chain: LifecycleChain[Any]
+    output: OutputShape | None
+
+    # Only extensions have these. They add to `tools`, `middleware` and `chain` too.
+    tool_hooks: tuple[Pair, ...] = ()
+    prompt_suffixes: Owned = ()
+    transforms: Owned = ()
+    snapshot_sources: Owned = ()
+
+    def bound_by(self, bindings: list[PassedDown]) -> Self:
+        """A copy for a sub-agent, with what its callers have passed down in first place."""
+        if not bindings:
+            return self
+        hooks = [hook for hook, _ in bindings if hook is not None]
+        guards = (Pair(name_of(guard), (guard,), ()) for _, guard in bindings if guard)
+        chain: LifecycleChain[Any] = LifecycleChain([*hooks, self.chain])
+        return evolve(self, chain=chain, tool_hooks=(*guards, *self.tool_hooks))
+
+    async def admit(
+        self, context: ToolContext[Any], offered: tuple[ToolSpec, ...] | None = None
+    ) -> Execution:
+        """Find a call's tool among those `offered`, and validate it. Raises `InvalidArguments`."""
+        tool = await self.tools.available(context.name, context, offered)
+        around = self.tool_hooks, self.middleware, self.tool_timeout, self.tools_on_calling_thread
+        return Execution(tool, context, Surroundings(*around))
+
+    def require_sendable(self, message: Message) -> None:
+        """Raise `UnsupportedContent` unless every model can take this message."""
+        for model in self.models:
+            if accept := getattr(model, "accept", None):
+                accept(message)
+
+    def output_of(self, text: str) -> Any:
+        """An answer as the caller gets it. Raises `InvalidOutput`."""
+        return text if self.output is None else self.output.parse(text)
+
+    def snapshots(self, context: RunContext[Any]) -> list[Custom]:
+        """What the extensions tell a new listener."""
+        header: Any = {"run_id": context.run_id, "session_id": context.session_id}
+        events = []
+        for owner, source in self.snapshot_sources:
+            for item in source(context) or ():
+                match item:
+                    case Custom(name=str(name), data=data) | (str(name), data):
+                        events.append(Custom(name, json_copy(data), timestamp=time(), **header))
+                    case _:
+                        raise UsageError(
+                            f"{owner}.snapshot_events must give Custom events or (name, data) "
+                            f"pairs, not {item!r:.60}"
+                        )
+        return events
+
+    def hook_names(self) -> dict[str, tuple[str, ...]]:
+        """The owners of the hooks behind each name in the table, in the order that they run."""
+        own = [Pair(tool.name, tool.options.before, tool.options.after) for tool in self.tools]
+        hooked = {**self.chain.phases, TOOL: (*own, *self.tool_hooks)}
+        names = {}
+        for phase in PHASES:
+            pairs = hooked.get(phase, ())
+            names[phase.guard] = tuple(pair.owner for pair in pairs if pair.before)
+            if phase.callback:
+                names[phase.callback] = tuple(p.owner for p in reversed(pairs) if p.after)
+        asking = [tool.name for tool in self.tools if tool.options.needs_approval]
+        names[TOOL.guard] += tuple(f"{name} (needs_approval)" for name in asking)
+        names["middleware"] = tuple(map(name_of, self.middleware))
+        names["transform_context"] = tuple(owner for owner, _ in self.transforms)
+        return names

@@ -1,0 +1,89 @@
+"""People's decisions on pending calls. All of them are sound, or none is acted on."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from attrs import evolve
+
+from covo_fsm._support.json import json_copy
+from covo_fsm.errors import InvalidArguments, UsageError
+from covo_fsm.result import Approve, Decision, Reject
+from covo_fsm.runtime.subagent import AgentTool
+from covo_fsm.sessions.records import OpenCall
+from covo_fsm.sessions.session import Session
+from covo_fsm.tools.collection import Tools
+
+
+async def decided_calls(
+    session: Session, decisions: Mapping[str, Decision], tools: Tools, deps: Any
+) -> tuple[OpenCall, ...]:
+    """A session's open calls as these decisions would leave them. Nothing is changed or run.
+
+    Raises if an approval would be spent on a call that cannot run as it was shown.
+    """
+    _require_pending(session, decisions)
+    calls = tuple(_decided(session, call, decisions) for call in session.calls.values())
+    can_go_on = decisions or not any(call.state in ("pending", "paused") for call in calls)
+    for call in calls:
+        made = session.history.open_calls[call.id]
+        tool = tools.get(made.name)
+        inner = call.inner.decisions.values() if call.inner and call.state == "paused" else ()
+        is_approved = call.state == "approved" or any(type(each) is Approve for each in inner)
+        if is_approved and tool is None:
+            raise UsageError(f"this agent has no tool {made.name!r}, so it cannot run {call.id!r}")
+        if is_approved and tool is not None:
+            tool.parse(made.arguments if call.arguments is None else call.arguments)
+        if call.inner and inner and isinstance(tool, AgentTool):
+            await tool.check_decisions(call.inner, deps)
+        repeats = call.state == "started" and tool is not None and tool.options.idempotent
+        starts = is_approved or (can_go_on and (repeats or call.state in ("waiting", "held")))
+        if starts and call.had_deps and deps is None:
+            raise UsageError(
+                f"the run that made the call of {made.name} had deps, which are never stored: "
+                "pass deps= again"
+            )
+    return calls
+
+
+def _require_pending(session: Session, decisions: Mapping[str, Decision]) -> None:
+    if not isinstance(decisions, Mapping):
+        raise UsageError("decisions maps each call's id to Approve() or Reject()")
+    pending = dict.fromkeys(call.id for call in session.pending) if decisions else {}
+    for id, decision in decisions.items():
+        if id not in pending:
+            raise UsageError(
+                f"call {id!r} is not pending in session {session.id!r}: it is unknown, or has "
+                f"been decided. Pending: {', '.join(map(repr, pending)) or 'none'}"
+            )
+        if not isinstance(decision, Approve | Reject):
+            raise UsageError(f"the decision on {id!r} is {decision!r:.40}, not Approve or Reject")
+        if isinstance(decision, Approve) and not isinstance(decision.arguments, Mapping | None):
+            raise InvalidArguments(f"the edited arguments of {id!r} must be a dict")
+
+
+def _decided(session: Session, call: OpenCall, decisions: Mapping[str, Decision]) -> OpenCall:
+    pending = session.pending_in(call) if decisions else ()
+    mine = {each.id: _copy(decisions[each.id]) for each in pending if each.id in decisions}
+    if not mine:
+        return call
+    if call.state == "paused" and call.inner:
+        inner = {id.removeprefix(f"{call.id}/"): each for id, each in mine.items()}
+        return evolve(call, inner=evolve(call.inner, decisions=call.inner.decisions | inner))
+    decision = mine[call.id]
+    if isinstance(decision, Reject):
+        return evolve(call, state="rejected", decision=decision)
+    if decision.arguments is None:  # it approves what is shown, which an earlier edit may be
+        earlier = call.decision.arguments if isinstance(call.decision, Approve) else None
+        return evolve(call, state="approved", decision=evolve(decision, arguments=earlier))
+    from_model = session.history.open_calls[call.id].arguments
+    defaults = {
+        key: value for key, value in (call.arguments or {}).items() if key not in from_model
+    }
+    arguments = defaults | decision.arguments
+    return evolve(call, state="approved", decision=decision, arguments=arguments)
+
+
+def _copy(decision: Decision) -> Decision:
+    if isinstance(decision, Approve) and decision.arguments is not None:
+        return evolve(decision, arguments=json_copy(decision.arguments))
+    return decision

@@ -1,0 +1,140 @@
+"""A run's changes to its session. They go one at a time: guard, write, event."""
+
+import asyncio
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from covo_fsm._support.threads import uninterrupted
+from covo_fsm.errors import InvalidHistory, UsageError
+from covo_fsm.hooks.contexts import PersistContext, RunContext
+from covo_fsm.machine.events import HistoryAppend, HistoryReplace
+from covo_fsm.machine.table import Phase
+from covo_fsm.messages import AssistantMessage, Message, ToolResult, UserMessage
+from covo_fsm.runtime.run import Run
+from covo_fsm.runtime.scope import Scope, as_run_error
+from covo_fsm.sessions.records import OpenCall
+from covo_fsm.tools.notes import WITHHELD
+
+
+class _Append(Scope):
+    """The `history_append` edge of one message."""
+
+    __slots__ = ("details", "message", "reached_store")
+    context: PersistContext[Any]
+
+    def __init__(self, run: Run, message: Message, guarded: bool = True, **details: Any) -> None:
+        super().__init__(run, PersistContext(run, message), None, None if guarded else {})
+        self.message = message
+        self.details = details
+        self.reached_store = False
+
+    async def guard(self, phase: Phase) -> bool:
+        with self.run.stop.patient():
+            await self._run_guards(phase)
+        return True
+
+    async def write(self, event: HistoryAppend) -> HistoryAppend:
+        message = self.context._message
+        if message.role == "user" or (message is not event.message and message.role == "tool"):
+            self.run.config.require_sendable(message)  # a hook may have changed it since the check
+        self.reached_store = True
+        await self.run.session.append(message, **self.details)
+        self.context._status = "completed"
+        return event if message is event.message else HistoryAppend(message)
+
+
+class _Replace(Scope):
+    __slots__ = ()
+
+    async def write(self, event: HistoryReplace) -> HistoryReplace:
+        await self.run.session.replace(event.messages)
+        return event
+
+
+class Recorder:
+    """The only writer of a run's session.
+
+    A method that stores a message returns it as the persist hooks left it. If it could not be
+    stored, the method stops the run and returns `None`.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._lock = asyncio.Lock()
+
+    async def prompt(self, prompt: UserMessage, prompt_id: str) -> None:
+        """Store the run's prompt."""
+        await self._append(_Append(self._run, prompt, prompt_id=prompt_id))
+
+    async def steering(self, count: int) -> None:
+        """Move messages from the inbox to the history. While a call is open, they stay."""
+        session = self._run.session
+        for _ in range(0 if session.calls else count):
+            append = _Append(self._run, session.inbox.pop(0))  # first, so that one commit moves it
+            if not await self._append(append) and append.reached_store:
+                session.inbox.insert(0, append.message)  # type: ignore[arg-type]
+
+    async def reply(
+        self, reply: AssistantMessage, waiting: Collection[str]
+    ) -> AssistantMessage | None:
+        """Store a reply. Its calls count as started, except those that are `waiting`."""
+        run = self._run
+        origin: Any = {"run_id": run.run_id, "had_deps": run.deps is not None, "waiting": waiting}
+        stored = await self._append(_Append(run, reply, **origin if reply.tool_calls else {}))
+        return stored if isinstance(stored, AssistantMessage) else None
+
+    async def result(self, result: ToolResult) -> ToolResult | None:
+        """Store a result. A refused one would leave its call open, so a neutral one stands in."""
+        append = _Append(self._run, result)
+        stored = await self._append(append)
+        if not stored and not append.reached_store:
+            neutral = ToolResult(result.call_id, result.name, WITHHELD, is_error=True)
+            stored = await self._append(_Append(self._run, neutral, guarded=False))
+        return stored if isinstance(stored, ToolResult) else None
+
+    async def _append(self, append: _Append) -> Message | None:
+        await self._take_turn()
+        try:
+            await append.open(HistoryAppend(append.message))
+        except BaseException as error:
+            self._run.stop.request(as_run_error(error))
+            return None
+        finally:
+            self._end_turn()
+        return append.context._message
+
+    async def save(self, *calls: OpenCall) -> None:
+        """Commit any change to the state, together with news of open calls. Raises if it fails."""
+        await self._take_turn()
+        try:
+            await self._run.session.update(*calls)
+        finally:
+            self._end_turn()
+
+    async def replace(self, messages: Sequence[Message]) -> None:
+        """Replace the whole history."""
+        if not isinstance(messages, list | tuple):
+            raise InvalidHistory(f"expected a list of messages, got {type(messages).__name__}")
+        if self._lock.locked():
+            raise UsageError("the history cannot be replaced while a message is being stored")
+
+        async def write() -> None:
+            async with self._lock:
+                scope = _Replace(self._run, RunContext(self._run))
+                await self._run.lifecycle.fire_hooked(HistoryReplace(tuple(messages)), scope)
+
+        # The caller is a hook, which a stop may cancel; the write and its event must not be parted.
+        await uninterrupted(write())
+
+    async def _take_turn(self) -> None:
+        while True:
+            try:
+                await self._lock.acquire()
+                return
+            except asyncio.CancelledError as error:  # from outside; the write must be made even so
+                self._run.stop.request(error)
+
+    def _end_turn(self) -> None:
+        self._lock.release()
+        if error := self._run.session.state_error:
+            self._run.stop.request(error)

@@ -1,0 +1,147 @@
+"""What all states of one run share, and what any thread may ask of it."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from attrs import frozen
+
+from covo_fsm._support.json import bounded, json_copy
+from covo_fsm.errors import RunCancelled, UsageError
+from covo_fsm.hooks.contexts import RunContext
+from covo_fsm.hooks.host import Host
+from covo_fsm.machine.events import Custom, Entry, ToolExecutionUpdate
+from covo_fsm.machine.lifecycle import Handler, Lifecycle, Subscription
+from covo_fsm.messages import Prompt, UserMessage
+from covo_fsm.runtime.config import Config
+from covo_fsm.runtime.feeds import Feed
+from covo_fsm.runtime.steering import Steering
+from covo_fsm.runtime.stop import Stop
+from covo_fsm.sessions.records import OpenCall
+from covo_fsm.sessions.session import Session
+
+
+@frozen
+class RunInput:
+    """What a caller brings to one run, checked."""
+
+    entry: Entry
+    deps: Any = None
+    prompt: UserMessage | None = None
+    prompt_id: str = ""
+    decided: tuple[OpenCall, ...] = ()  # the open calls, as the caller's decisions leave them
+    edit: Callable[[RunContext[Any]], Any] | None = None  # of `replace_history`
+
+
+class Run(Host):
+    """One run, which lives on one event loop. Each of its parts owns one kind of state.
+
+    Attributes:
+        config: How to run. A turn reads it once.
+        session: The conversation.
+        lifecycle: The place in the machine, and the subscribers.
+        stop: Why the run ends early, if it does.
+        steering: Input that arrives meanwhile.
+        feed: How far behind the reader of the events is.
+    """
+
+    def __init__(
+        self, config: Config, session: Session, given: RunInput, feed: Feed, agent_id: int
+    ) -> None:
+        super().__init__(session, given.deps, agent_id)
+        self.entry = given.entry
+        self.config = config.bound_by(self.passed_down)
+        self.model = next(iter(config.models), None)
+        self.context = RunContext(self)
+        self.loop = asyncio.get_running_loop()
+        self.stop = Stop(self.loop)
+        self.lifecycle = Lifecycle(self.run_id, session.id, on_error=self.stop.request)
+        self.steering = Steering(session.inbox, is_open=given.edit is None)
+        self.feed = feed
+        self._thread = threading.get_ident()
+
+    @property
+    def is_stopping(self) -> bool:
+        return self.stop.cause is not None
+
+    @property
+    def is_shutting_down(self) -> bool:
+        return isinstance(self.stop.cause, asyncio.CancelledError) or super().is_shutting_down
+
+    def cancelled_from_outside(self, cancellation: BaseException) -> None:
+        self.stop.request(cancellation)
+
+    async def ready(self) -> None:
+        """Before more work: give the reader its turn, in which it may leave; then heed any stop."""
+        if self.feed.is_behind:
+            with self.stop.interruptible():
+                await self.feed.catch_up()
+        elif self.feed.has_reader:
+            await asyncio.sleep(0)  # enough for a reader that keeps up; any other is not awaited
+        self.stop.check()
+
+    # From any thread.
+
+    def on_loop(self, func: Callable[..., object], *args: Any) -> None:
+        """Call a function on the run's loop: now, if this is its thread."""
+        if threading.get_ident() == self._thread:
+            func(*args)
+        else:
+            with suppress(RuntimeError):  # the loop has closed, so the run is over
+                self.loop.call_soon_threadsafe(func, *args)
+
+    def emit(self, name: str, data: Any) -> None:
+        if not isinstance(name, str):
+            raise UsageError(f"an event's name is text, not {name!r:.60}")
+        event = Custom(name, bounded(json_copy(data)))
+        if threading.get_ident() == self._thread:
+            self.lifecycle.fire(event)
+        else:
+            self.on_loop(self._fire_unless_late, event)
+
+    def update(self, call_id: str, name: str, data: Any) -> None:
+        event = ToolExecutionUpdate(call_id, name, bounded(json_copy(data)))
+        self.on_loop(self._fire_unless_late, event)
+
+    def _fire_unless_late(self, event: Custom | ToolExecutionUpdate) -> None:
+        if isinstance(event, Custom):
+            wanted = self.lifecycle.depth > 0
+        else:
+            wanted = event.call_id in self.lifecycle.running and not self.feed.is_flooded
+        if wanted:
+            self.lifecycle.fire(event)
+
+    def steer(self, prompt: Prompt) -> None:
+        message = UserMessage(prompt)
+        self.config.require_sendable(message)
+        if self.is_stopping:
+            self.steering.shut()
+        self.steering.add(message)
+
+    def abort(self, error: BaseException) -> None:
+        self.on_loop(self._stop, error)
+
+    def cancel(self, why: str) -> None:
+        """Stop the run as cancelled."""
+        self.abort(RunCancelled(why))
+
+    def _stop(self, error: BaseException) -> None:
+        if not self.has_ended:  # later, a stop only hurries the last hooks
+            self.stop.record(error)
+        self.stop.interrupt()
+
+    def subscribe(self, handler: Handler) -> Callable[[], None]:
+        subscription = Subscription(handler)
+        self.on_loop(self.join, subscription)
+        return subscription.end
+
+    def join(self, subscription: Subscription) -> None:
+        """Add a listener to the run under way, and give it the extensions' snapshots first."""
+        try:
+            for event in self.config.snapshots(self.context):
+                subscription.handler(event)
+        except BaseException as error:
+            self.stop.request(error)
+        self.lifecycle.add(subscription)

@@ -1,0 +1,213 @@
+"""The records of a session's journal, and their form as JSON.
+
+Each kind of record has a version of its own, which goes up when that kind changes.
+"""
+
+from typing import Any, Literal
+
+from attrs import field, frozen
+
+from covo_fsm._support.json import dumps, loads
+from covo_fsm.errors import InvalidFormat, UsageError
+from covo_fsm.machine.converter import structure, unstructure
+from covo_fsm.messages import Message, UserMessage
+from covo_fsm.result import Approve, Decision, Reject, Resumption
+from covo_fsm.sessions.state import Change
+
+# waiting    it has not started
+# held       it has not started, and its turn comes after a call that is pending or paused
+# pending    a person must decide
+# approved   a person has decided, and the engine has yet to act on that
+# rejected   the same
+# started    it may be running, or may have run
+# paused     it has run in part, and calls of its own are pending
+#
+# A call that has ended has a result in the history, and no state.
+CallState = Literal["waiting", "held", "pending", "approved", "rejected", "started", "paused"]
+
+
+@frozen
+class OpenCall:
+    """What is known of a call that has no result.
+
+    Attributes:
+        id: The call's id.
+        state: Where it stands.
+        run_id: The run that stored the call. The two ids make its idempotency key.
+        had_deps: Whether that run was given `deps`, without which the call must not go on.
+        reason: Why it needs a decision.
+        arguments: The arguments that the person was shown. They are the ones that run.
+        decision: What the person decided.
+        in_doubt: Whether it had started before a crash, whatever its state has been since.
+        inner: What a tool that paused itself gets back.
+    """
+
+    id: str
+    state: CallState
+    run_id: str = ""
+    had_deps: bool = False
+    reason: str = ""
+    arguments: dict[str, Any] | None = None
+    decision: Decision | None = None
+    in_doubt: bool = False
+    inner: Resumption | None = None
+
+    @property
+    def may_have_run(self) -> bool:
+        """Whether a later run must assume that the call has taken effect."""
+        return self.in_doubt or self.state == "started"
+
+
+@frozen
+class ModelLimits:
+    """What one model has turned out not to take of this session.
+
+    Attributes:
+        model: The model's name.
+        room: How much fits in a request, in estimated tokens.
+        stripped: The places in the history of the messages whose attachments are left out.
+        withheld: The places of the messages that are left out whole.
+    """
+
+    model: str
+    room: int | None = None
+    stripped: tuple[int, ...] = ()
+    withheld: tuple[int, ...] = ()
+
+
+@frozen
+class MessageRecord:
+    """Appends a message. Its calls count as `started`, unless a `CallRecord` says otherwise."""
+
+    data: Message
+    run: str = ""
+    had_deps: bool = False
+    prompt_ids: tuple[str, ...] = ()
+
+
+@frozen
+class HistoryRecord:
+    """Replaces the history. `asked` has the ids of the calls that were ever pending."""
+
+    data: tuple[Message, ...]
+    asked: tuple[str, ...] = ()
+    prompt_ids: tuple[str, ...] = ()
+
+
+@frozen
+class CallRecord:
+    """Replaces what is known of one open call."""
+
+    data: OpenCall
+
+
+@frozen
+class StateRecord:
+    """Replaces `context.state`."""
+
+    data: dict[str, Any] = field(repr=False)
+
+
+@frozen
+class StateChangeRecord:
+    """Changes parts of `context.state`."""
+
+    data: tuple[Change, ...] = field(repr=False)
+
+
+@frozen
+class InboxRecord:
+    """Replaces the steering that waits for delivery."""
+
+    data: tuple[UserMessage, ...]
+
+
+@frozen
+class LimitsRecord:
+    """Replaces what is known of the models' limits."""
+
+    data: tuple[ModelLimits, ...]
+
+
+Record = (
+    MessageRecord
+    | HistoryRecord
+    | CallRecord
+    | StateRecord
+    | StateChangeRecord
+    | InboxRecord
+    | LimitsRecord
+)
+
+_KINDS: dict[type[Record], tuple[str, int]] = {
+    MessageRecord: ("message", 1),
+    HistoryRecord: ("history", 1),
+    CallRecord: ("call", 2),
+    StateRecord: ("state", 1),
+    StateChangeRecord: ("state_change", 2),
+    InboxRecord: ("inbox", 1),
+    LimitsRecord: ("limits", 2),
+}
+_CLASSES = {kind: cls for cls, kind in _KINDS.items()}
+
+
+def encode(record: Record) -> bytes:
+    """A record as one line of JSON. One that could not be read back would ruin its session."""
+    kind, version = _KINDS[type(record)]
+    fields = unstructure(record, brief=True)
+    try:
+        structure(fields, type(record))
+    except InvalidFormat as error:
+        raise UsageError(f"cannot store this {kind}: {error}") from None
+    return dumps({"v": version, "kind": kind, **fields})
+
+
+def decode(line: bytes | str) -> Record:
+    """The record in a line, of any version so far. Raises `ValueError` or `RecursionError`."""
+    match fields := loads(line):
+        case {"kind": str(name), "v": int(version)}:
+            kind = name, version
+        case _:
+            raise InvalidFormat(
+                f'expected a text "kind" and a number "v", in a {type(fields).__name__}'
+            )
+    if kind == ("call", 1):
+        old: _CallVersion1 = structure(fields.get("data"), _CallVersion1)
+        return CallRecord(old.upgraded())
+    if kind not in _CLASSES:
+        raise InvalidFormat(
+            f"its kind, {name!r:.20}, is unknown in format {version}; upgrade covo-fsm to read it"
+        )
+    return structure(fields, _CLASSES[kind])
+
+
+@frozen
+class _CallVersion1:
+    """It had no state: `pending` was set for as long as the call was certainly not running."""
+
+    id: str
+    run_id: str
+    pending: str | None = None
+    approval: Approve | None = None
+    rejection: Reject | None = None
+    interrupted: bool = False
+    inner: Resumption | None = None
+
+    def upgraded(self) -> OpenCall:
+        state: CallState
+        if self.pending is None:
+            state = "started"
+        elif self.inner:
+            state = "paused"
+        else:
+            state = "rejected" if self.rejection else "approved" if self.approval else "pending"
+        return OpenCall(
+            self.id,
+            state,
+            self.run_id,
+            reason=self.pending or "",
+            arguments=self.approval.arguments if self.approval else None,
+            decision=self.rejection or self.approval,
+            in_doubt=self.interrupted,
+            inner=self.inner,
+        )

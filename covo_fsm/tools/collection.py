@@ -1,0 +1,77 @@
+"""The tools of one agent."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from covo_fsm.errors import InvalidArguments, UsageError
+from covo_fsm.hooks.chain import awaited
+from covo_fsm.hooks.contexts import RunContext
+from covo_fsm.model import ToolSpec
+from covo_fsm.tools.definition import Tool, from_function
+
+
+class Tools:
+    """Tools with distinct names, in order. Iterate for the tools, or index by name."""
+
+    def __init__(self, tools: Iterable[Callable[..., Any]] = ()) -> None:
+        self._by_name: dict[str, Tool] = {}
+        for given in tools:
+            tool = given if isinstance(given, Tool) else from_function(given)
+            if tool.name in self._by_name:
+                raise UsageError(f"there are two tools named {tool.name!r}")
+            if tool.needs_self:
+                raise UsageError(f"tool {tool.name!r} is a method: take it from an instance")
+            self._by_name[tool.name] = tool
+        self._specs = tuple(tool.spec for tool in self)
+        self._all_enabled = all(tool.options.enabled is True for tool in self)
+
+    def __iter__(self) -> Iterator[Tool]:
+        return iter(self._by_name.values())
+
+    def __len__(self) -> int:
+        return len(self._by_name)
+
+    def __getitem__(self, name: str) -> Tool:
+        return self._by_name[name]
+
+    def __contains__(self, tool: object) -> bool:
+        if isinstance(tool, Tool):
+            return self.get(tool.name) is tool
+        return tool in self._by_name
+
+    def __repr__(self) -> str:
+        return f"Tools({list(self._by_name)})"
+
+    def get(self, name: str) -> Tool | None:
+        """The tool of this name, if there is one."""
+        return self._by_name.get(name)
+
+    async def enabled(self, context: RunContext[Any]) -> tuple[ToolSpec, ...]:
+        """What a model is offered now."""
+        if self._all_enabled:
+            return self._specs
+        return tuple([tool.spec for tool in self if await _is_enabled(tool, context)])
+
+    def was_offered(self, name: str, offered: tuple[ToolSpec, ...] | None) -> bool:
+        """Whether a request had this tool. `None` stands for a request that had them all."""
+        if offered is None or offered is self._specs:
+            return name in self._by_name
+        return name in self._by_name and any(spec.name == name for spec in offered)
+
+    async def available(
+        self, name: str, context: RunContext[Any], offered: tuple[ToolSpec, ...] | None
+    ) -> Tool:
+        """The tool, if it was offered and is still enabled. Or else `InvalidArguments`."""
+        if self.was_offered(name, offered):
+            tool = self._by_name[name]
+            if self._all_enabled or await _is_enabled(tool, context):
+                return tool
+        names = [s.name for s in await self.enabled(context) if self.was_offered(s.name, offered)]
+        raise InvalidArguments(
+            f"There is no tool named {name[:100]!r}. The tools are: {', '.join(names) or 'none'}."
+        )
+
+
+async def _is_enabled(tool: Tool, context: RunContext[Any]) -> bool:
+    option = tool.options.enabled
+    return bool(await awaited(option(context)) if callable(option) else option)

@@ -1,0 +1,224 @@
+"""The way from a call to a value: validation, guards, middleware, the function."""
+
+import asyncio
+import threading
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+from covo_fsm._support.json import json_copy
+from covo_fsm._support.threads import WAITING_THREAD, Job, on_new_thread
+from covo_fsm.errors import ApprovalRequired, InvalidArguments, ToolPaused, ToolTimeout, UsageError
+from covo_fsm.hooks.chain import (
+    Hook,
+    Pair,
+    awaited,
+    pay_back_or_raise,
+    run_guards,
+    status_of_call,
+)
+from covo_fsm.hooks.contexts import ToolContext
+from covo_fsm.hooks.extensions import Middleware
+from covo_fsm.hooks.host import CALLER
+from covo_fsm.machine.lifecycle import is_async
+from covo_fsm.tools.definition import Tool
+from covo_fsm.tools.results import fetch
+from covo_fsm.tools.threads import ToolThread, thread_slot
+
+
+class Surroundings(NamedTuple):
+    """What an agent puts around each of its tools."""
+
+    hooks: tuple[Pair, ...]
+    middleware: tuple[Middleware, ...]
+    timeout: float | None
+    on_calling_thread: bool
+
+
+class Execution:
+    """One call of one tool. Making one validates the call, and raises `InvalidArguments`."""
+
+    __slots__ = (
+        "_around",
+        "_context",
+        "_data",
+        "_failure",
+        "_timeout",
+        "_values",
+        "guards",
+        "shown",
+        "started",
+        "tool",
+    )
+
+    def __init__(self, tool: Tool, context: ToolContext[Any], around: Surroundings) -> None:
+        if malformed := context._call.malformed:
+            raise InvalidArguments(f"Invalid arguments for {tool.name}: {malformed}")
+        self.tool = tool
+        self.started = False
+        self._context = context
+        self._around = around
+        self._failure: BaseException | None = None
+        self._timeout: asyncio.Timeout | None = None
+        self._data, self._values = tool.parse(context.arguments)
+        self.guards: tuple[Pair, ...] = ()
+        if around.hooks or tool.is_guarded:
+            own = Pair(tool.name, tool.options.before, tool.options.after)
+            self.guards = (own, *around.hooks, Pair(tool.name, (self._last_guard,), ()))
+        # Guards and people must see what the function will get, also where it has a default.
+        self.shown: dict[str, Any] = tool.defaults | self._data if tool.defaults else self._data
+        is_private = not (self.guards or around.middleware or tool.defaults)
+        context.arguments = self.shown if is_private else json_copy(self.shown)
+        context._idempotent = tool.options.idempotent
+        context._timeout = tool.options.timeout or around.timeout
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """A copy of the validated arguments."""
+        copy: dict[str, Any] = json_copy(self._data)
+        return copy
+
+    async def needs_approval(self) -> bool:
+        """What the tool's own option says of this call."""
+        context = self._context
+        option = False if context.approved else self.tool.options.needs_approval
+        needed = await awaited(option(context)) if callable(option) else option
+        if needed is None:  # a forgotten `return` must not wave the call through
+            raise UsageError(f"needs_approval of {context.name} must return True or False")
+        return bool(needed)
+
+    async def _last_guard(self, context: ToolContext[Any]) -> None:
+        # Approval comes last, so that no one is asked about a call that would be denied anyway.
+        if await self.needs_approval():
+            raise ApprovalRequired(f"{context.name} needs approval")
+        if context.arguments != self.shown:
+            raise UsageError(f"a guard changed the arguments of {context.name}; middleware may")
+
+    async def invoke(self) -> Any:
+        """Make the call outside any run, hooks and all, and return the tool's value."""
+        context = self._context
+        owed: list[Hook] = []
+        task = asyncio.current_task()
+        assert task is not None
+        cancellations = task.cancelling()
+        try:
+            await run_guards(self.guards, context, owed)
+            await self.run()
+            context._ended("completed", None)
+        except BaseException as error:
+            context._ended(status_of_call(error), error)
+            raise
+        finally:
+            await pay_back_or_raise(owed, context)
+        if task.cancelling() > cancellations:  # the tool finished in spite of one
+            raise asyncio.CancelledError
+        return context.result
+
+    async def run(self) -> None:
+        """Run the middleware and the function. The value is then the context's `result`."""
+        token = CALLER.set(self._context._host)
+        try:
+            self._context._result = await self._through(0)
+        finally:
+            CALLER.reset(token)
+
+    def _through(self, layer: int) -> Awaitable[Any]:
+        if layer == len(self._around.middleware):
+            return self._call_once()
+        return self._through_middleware(layer)
+
+    async def _through_middleware(self, layer: int) -> Any:
+        middleware = self._around.middleware[layer]
+        loop, loop_thread = asyncio.get_running_loop(), threading.get_ident()
+        own_task = asyncio.current_task(loop)
+        others: set[asyncio.Task[Any] | None] = set()  # tasks that are inside `call_next`
+        over = False
+
+        async def inward() -> Any:
+            if over:
+                raise UsageError(f"call_next was called after the call of {self.tool.name} ended")
+            others.add(task := asyncio.current_task(loop))
+            try:
+                return await self._through(layer + 1)
+            finally:
+                others.discard(task)
+
+        def call_next(context: ToolContext[Any] = self._context) -> Any:
+            if context is not self._context:
+                raise UsageError("pass call_next the context that the middleware was given")
+            if threading.get_ident() == loop_thread:
+                return inward()
+            return asyncio.run_coroutine_threadsafe(inward(), loop).result()
+
+        call = partial(middleware, self._context, call_next)
+        try:
+            if is_async(middleware):
+                return await awaited(await call())
+            # Sync middleware needs a `call_next` that blocks, and so a thread of its own.
+            async with thread_slot():
+                value = await self._on_thread(call, on_new_thread)
+            return await awaited(value)
+        finally:
+            over = True
+            if left := [task for task in others - {own_task} if task and task.cancel()]:
+                await asyncio.wait(left)
+
+    async def _call_once(self) -> Any:
+        """A call runs at most once whatever middleware does, unless its tool is idempotent."""
+        tool, host = self.tool, self._context._host
+        if self.started and (not tool.options.idempotent or isinstance(self._failure, ToolPaused)):
+            raise self._failure or UsageError(f"{tool.name} has run, and is not idempotent")
+        values = self._values
+        if self._around.middleware:
+            values = self._parsed_again()
+            await host.save_state()
+        if host.is_stopping:  # and middleware has swallowed the cancellation
+            raise asyncio.CancelledError
+        try:
+            if tool.is_async:
+                return await self._timed(values)
+            async with thread_slot():  # the wait for one is no part of the tool's time
+                return await self._timed(values)
+        except Exception as error:
+            self._failure = error
+            raise
+
+    def _parsed_again(self) -> dict[str, Any]:
+        given = self._context.arguments
+        if isinstance(given, dict):  # a default that middleware has left alone stays the function's
+            left = self.shown.keys() - self._data.keys()
+            given = {k: v for k, v in given.items() if k not in left or v != self.shown[k]}
+        return self.tool.parse(given)[1]
+
+    async def _timed(self, values: dict[str, Any]) -> Any:
+        self.started = True
+        call = self.tool.bind(values, self._context)
+        if (seconds := self._context.timeout) is None:
+            return await self._call(call)
+        self._timeout = asyncio.timeout(seconds)
+        try:
+            async with self._timeout:
+                return await self._call(call)
+        except TimeoutError:
+            if not self._timeout.expired():
+                raise
+        raise ToolTimeout(f"{self.tool.name} timed out after {seconds:g} s: outcome unknown.")
+
+    async def _call(self, call: Callable[[], Any]) -> Any:
+        if self.tool.is_async:
+            value = fetch(await call(), on_loop=True)
+            return value if type(value) is str else await awaited(value)
+        start = (self._around.on_calling_thread and WAITING_THREAD.get()) or on_new_thread
+        return await awaited(await self._on_thread(lambda: fetch(call(), on_loop=False), start))
+
+    def _on_thread(self, call: Callable[[], Any], start: Callable[[Job], None]) -> Awaitable[Any]:
+        thread = ToolThread(call, start, self._context._host.agent_id)
+        return thread.result_at_shutdown(self._is_shutdown)
+
+    def _is_shutdown(self, cancellation: BaseException) -> bool:
+        host = self._context._host
+        timed_out = self._timeout is not None and self._timeout.expired()
+        # If no timeout, middleware or stop has sent it, then the event loop is shutting down.
+        if not (timed_out or self._around.middleware or host.is_stopping):
+            host.cancelled_from_outside(cancellation)
+        return host.is_shutting_down
