@@ -1,6 +1,6 @@
 """A terminal chat that goes on after a restart. The store is chat.db.
 
-python chat.py [MODEL]    # such as openai:gpt-5; with none, a scripted model counts your lines
+python chat.py [MODEL]    # such as openai:gpt-6-luna; with none, a scripted model counts your lines
 """
 
 import sys

@@ -1,6 +1,6 @@
 """A synchronous worker, as under Celery, RQ or cron. The store is worker.db.
 
-python worker.py [MODEL]    # such as openai:gpt-5; with none, a scripted model
+python worker.py [MODEL]    # such as openai:gpt-6-luna; with none, a scripted model
 """
 
 import sys

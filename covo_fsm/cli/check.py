@@ -7,8 +7,8 @@ from collections import Counter
 
 from covo_fsm._support.terminal import printable
 from covo_fsm.errors import InvalidFormat, UsageError
+from covo_fsm.machine.follow import TraceViolation, follow, read_trace
 from covo_fsm.testing.event_schema import event_schema
-from covo_fsm.testing.traces import TraceViolation, follow, read_trace
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

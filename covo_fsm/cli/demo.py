@@ -24,7 +24,7 @@ def _answer(request: ModelRequest) -> str:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", help='a model\'s name, or a string like "openai:gpt-5"')
+    parser.add_argument("--model", help='a model\'s name, or a string like "openai:gpt-6-luna"')
     parser.add_argument("--base-url", help="the address of a Chat Completions server")
     add_format(parser)
 

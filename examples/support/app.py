@@ -1,7 +1,7 @@
 """A support agent behind FastAPI, with a page. The store is support.db.
 
 pip install "covo-fsm[ag-ui]" fastapi uvicorn
-python app.py [MODEL] [--port 8000]    # such as openai:gpt-5; with none, a scripted model
+python app.py [MODEL] [--port 8000]    # such as openai:gpt-6-luna; with none, a scripted model
 """
 
 import argparse

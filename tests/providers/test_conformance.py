@@ -262,19 +262,12 @@ DOCUMENTED = {
 }
 
 
-def unless_shut_down(text):
-    return pytest.mark.xfail(bool(re.search(r"openai:gpt-5(?![\w.-])", text)), reason="shut down")
-
-
-@pytest.mark.parametrize(
-    "model", [pytest.param(model, marks=unless_shut_down(model)) for model in sorted(DOCUMENTED)]
-)
+@pytest.mark.parametrize("model", sorted(DOCUMENTED))
 async def test_a_model_in_the_docs_can_use_a_tool(model, hosted):
     hosted.script = [calling("add")]
     assert (await Agent(model, tools=[add]).run("Add them")).output == "ok"
 
 
-@unless_shut_down(README)
 def test_the_readmes_first_example_runs(hosted):
     [example, *_] = re.findall(r"^```python\n(.*?)^```", README, re.MULTILINE | re.DOTALL)
     exec(example, {})
