@@ -92,7 +92,7 @@ def bounded(value: Any, levels: int = MAX_DEPTH) -> Any:
 
 
 def _refuse(self: object, *args: object, **keywords: object) -> Any:
-    raise TypeError("a stored call's arguments are read-only; change a copy.deepcopy() of them")
+    raise TypeError("arguments, settings and schemas are read-only; change a copy.deepcopy()")
 
 
 class _FrozenDict(dict[str, Any]):

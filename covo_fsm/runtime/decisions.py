@@ -7,11 +7,13 @@ from attrs import evolve
 
 from covo_fsm._support.json import json_copy
 from covo_fsm.errors import InvalidArguments, UsageError
+from covo_fsm.messages import ToolCall
 from covo_fsm.result import Approve, Decision, Reject
 from covo_fsm.runtime.subagent import AgentTool
 from covo_fsm.sessions.records import OpenCall
 from covo_fsm.sessions.session import Session
 from covo_fsm.tools.collection import Tools
+from covo_fsm.tools.definition import Tool
 
 
 async def decided_calls(
@@ -32,7 +34,7 @@ async def decided_calls(
         if is_approved and tool is None:
             raise UsageError(f"this agent has no tool {made.name!r}, so it cannot run {call.id!r}")
         if is_approved and tool is not None:
-            tool.parse(made.arguments if call.arguments is None else call.arguments)
+            _require_runnable(tool, made, call)
         if call.inner and inner and isinstance(tool, AgentTool):
             await tool.check_decisions(call.inner, deps)
         repeats = call.state == "started" and tool is not None and tool.options.idempotent
@@ -43,6 +45,18 @@ async def decided_calls(
                 "pass deps= again"
             )
     return calls
+
+
+def _require_runnable(tool: Tool, made: ToolCall, call: OpenCall) -> None:
+    arguments = made.arguments if call.arguments is None else call.arguments
+    read = tool.defaults | tool.parse(arguments)[0]
+    is_edited = isinstance(call.decision, Approve) and call.decision.arguments is not None
+    for name, shown in () if is_edited else (call.arguments or {}).items():
+        if name in read and read[name] != shown:
+            raise InvalidArguments(
+                f"{tool.name} has changed: it would get {name}={read[name]!r:.100} where "
+                f"{shown!r:.100} was shown. Reject the call, or approve it with arguments="
+            )
 
 
 def _require_pending(session: Session, decisions: Mapping[str, Decision]) -> None:

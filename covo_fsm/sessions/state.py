@@ -80,6 +80,9 @@ def _changes(old: Any, new: Any, path: tuple[Any, ...]) -> Iterator[Change]:
                 yield from _changes(old[key], value, (*path, key))
             else:
                 yield Change("set", (*path, key), value)
+    elif kind is list and (dropped := _dropped_from_start(old, new)):
+        yield Change("splice", path, [], 0, dropped)
+        yield from _changes(old[dropped:], new, path)
     elif kind is list and len(old) == len(new):
         for index, pair in enumerate(zip(old, new, strict=True)):
             yield from _changes(*pair, (*path, index))
@@ -95,6 +98,12 @@ def _in_order(new_keys: Iterable[str], old_keys: Iterable[str]) -> set[str]:
     """The longest start of `new_keys` that is in the same order among `old_keys`."""
     remaining = iter(old_keys)
     return {key for key in new_keys if key in remaining}
+
+
+def _dropped_from_start(old: list[Any], new: list[Any]) -> int:
+    """How far a list of the latest so many things has moved on."""
+    dropped = old.index(new[0]) if new and new[0] in old else 0
+    return dropped if old[dropped:] == new[: len(old) - dropped] else 0
 
 
 def _shared_start(one: Any, other: Any) -> int:
