@@ -3,13 +3,15 @@
 The library takes each edge: it checks the conditions, calls `before`, changes the state and calls
 `after`. A row's rule and guards are the conditions, its write is `before`, and its event and
 after-hooks are `after`. Each of them is a name, which the machine looks up in `STEPS`.
+An edge that changes no state and has no hook in this run, such as a token's update, is only
+checked against the table.
 
 The stock `AsyncMachine` runs conditions and callbacks in new tasks and in no order, swallows
 cancellations, and logs each refusal. The subclasses here run them in order, in the caller's task.
 No model is ever added to the machine, so it keeps no run alive and needs no lock.
 """
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Awaitable, Callable, Container, Iterable
 from typing import Any, Protocol, cast
 
 from transitions.extensions import asyncio as library
@@ -107,13 +109,25 @@ class Edge(library.AsyncTransition):
         super().__init__(*args)
         self.row = row
         self.rule = getattr(Position, row.when) if row.when else None
+        self.phases = row.opens + row.closes
+        self._own_steps = len(self.conditions) + len(self.before) + len(self.after)
 
-    @property
-    def does_nothing(self) -> bool:
-        """Whether it changes no state and has no hook, as a token's update does not."""
-        own_steps = 2 if self.rule else 1
+    def needs_dispatch(self, hooked: Container[Phase]) -> bool:
+        """Whether it changes the state, has a hook, or has had a step added to it."""
         steps = len(self.conditions) + len(self.before) + len(self.after)
-        return self.dest is None and steps == own_steps
+        if self.dest is not None or steps != self._own_steps:
+            return True
+        return bool(hooked) and any(phase in hooked for phase in self.phases)
+
+    async def _change_state(self, event_data: Any) -> None:  # type: ignore[override]
+        """As the stock one, which also logs each move at INFO."""
+        machine = event_data.machine
+        source, dest = event_data.state, machine.states[self.dest]
+        if source.on_exit:
+            await machine.callbacks(source.on_exit, event_data)
+        event_data.model.state, event_data.state = self.dest, dest
+        if dest.on_enter:
+            await machine.callbacks(dest.on_enter, event_data)
 
 
 class Trigger(library.AsyncEvent):
@@ -140,19 +154,8 @@ class Trigger(library.AsyncEvent):
         return True
 
 
-class _State(library.AsyncState):
-    """The stock one logs each move at INFO."""
-
-    def enter(self, event_data: Any) -> Any:
-        return event_data.machine.callbacks(self.on_enter, event_data)
-
-    def exit(self, event_data: Any) -> Any:
-        return event_data.machine.callbacks(self.on_exit, event_data)
-
-
 class _Machine(library.AsyncMachine):
     event_cls = Trigger
-    state_cls = _State  # type: ignore[assignment]
     transition_cls = Edge
 
     def process_context(self, func: Callable[[], Any], model: object) -> Any:
@@ -199,11 +202,28 @@ MACHINE = _build()
 TRIGGERS = cast("dict[str, Trigger]", MACHINE.events)
 
 
+_MOVES = frozenset(row.trigger for row in TABLE if row.dest)
+
+
+def take(position: Position, event: Any, hooks: Hooks) -> Awaitable[object]:
+    """Take an event's edge, with its guards, its write and its after-hooks."""
+    trigger = TRIGGERS[event.type]
+    if event.type not in _MOVES:
+        edge = trigger.edge(position, event)
+        if not edge.needs_dispatch(hooks.hooked):
+            return _write_and_arrive(position, edge.row, event, hooks)
+    return trigger.trigger(position, event, hooks)
+
+
+async def _write_and_arrive(position: Position, row: Row, event: Any, hooks: Hooks) -> None:
+    position.arrive(row, await hooks.write(event) if row.writes else event)
+
+
 def take_now(position: Position, event: Any) -> None:
     """Take an event's edge with no hooks, which leaves nothing to wait for."""
     trigger = TRIGGERS[event.type]
     edge = trigger.edge(position, event)
-    if edge.does_nothing:
+    if not edge.needs_dispatch(()):
         position.arrive(edge.row, event)
         return
     for _ in trigger.trigger(position, event, None).__await__():

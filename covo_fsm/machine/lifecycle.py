@@ -11,7 +11,7 @@ from attrs import fields_dict
 
 from covo_fsm.errors import IllegalTransition, UsageError
 from covo_fsm.machine.converter import structure
-from covo_fsm.machine.dispatch import TRIGGERS, Hooks, legal_events, take_now
+from covo_fsm.machine.dispatch import Hooks, legal_events, take, take_now
 from covo_fsm.machine.events import EVENT_CLASSES, AgentEvent, Step, TurnContext
 from covo_fsm.machine.position import Position
 from covo_fsm.machine.table import Row
@@ -90,9 +90,9 @@ class Lifecycle(Position):
         """Emit a newly made event object."""
         take_now(self, event)
 
-    def fire_hooked(self, event: AgentEvent | Step, hooks: Hooks) -> Awaitable[bool]:
+    def fire_hooked(self, event: AgentEvent | Step, hooks: Hooks) -> Awaitable[object]:
         """Emit a newly made event object, between its edge's guards and callbacks."""
-        return TRIGGERS[event.type].trigger(self, event, hooks)
+        return take(self, event, hooks)
 
     def flush(self) -> None:
         """Call `flush` on each handler that has one."""

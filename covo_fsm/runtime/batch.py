@@ -6,8 +6,7 @@ decision, the later waves are held, and a later run takes them up.
 """
 
 import asyncio
-from collections.abc import Iterator, Sequence
-from itertools import groupby
+from collections.abc import Sequence
 
 from covo_fsm.hooks.chain import status_of_call
 from covo_fsm.hooks.contexts import BatchContext
@@ -66,7 +65,7 @@ def calls_that_wait(
     are those that nothing can delay, and those that no later run may take for runnable.
     """
     all_guarded = config.tool_hooks or TOOL_BATCH in config.chain.phases
-    first = () if all_guarded else set(next(_waves(calls, config), [])[: config.max_parallel_tools])
+    first = () if all_guarded else set(_waves(calls, config)[0][: config.max_parallel_tools])
     return [
         call.id
         for call in calls
@@ -75,14 +74,18 @@ def calls_that_wait(
     ]
 
 
-def _waves(calls: Sequence[ToolCall], config: Config) -> Iterator[list[str]]:
-    def may_overlap(call: ToolCall) -> bool:
+def _waves(calls: Sequence[ToolCall], config: Config) -> list[list[str]]:
+    waves: list[list[str]] = []
+    last_may_overlap = False
+    for call in calls:
         tool = config.tools.get(call.name)
-        return config.max_parallel_tools > 1 and (tool is None or tool.parallel)
-
-    for overlapping, neighbours in groupby(calls, may_overlap):
-        ids = [call.id for call in neighbours]
-        yield from [ids] if overlapping else ([id] for id in ids)
+        may_overlap = config.max_parallel_tools > 1 and (tool is None or tool.parallel)
+        if may_overlap and last_may_overlap:
+            waves[-1].append(call.id)
+        else:
+            waves.append([call.id])
+        last_may_overlap = may_overlap
+    return waves
 
 
 def _results(calls: dict[str, Call]) -> tuple[ToolResult, ...]:

@@ -65,9 +65,9 @@ async def test_a_callback_on_the_machine_sees_each_change_of_state(monkeypatch):
 
 
 def test_a_loop_of_your_own_goes_through_the_library_too():
-    with added("agent_start", "conditions", Condition(lambda _: False)):
-        with pytest.raises(IllegalTransition, match="added to the machine"):
-            Lifecycle().emit("agent_start")
+    refusal = pytest.raises(IllegalTransition, match="added to the machine")
+    with added("agent_start", "conditions", Condition(lambda _: False)), refusal:
+        Lifecycle().emit("agent_start")
 
 
 async def test_the_library_keeps_no_run_and_logs_nothing_of_it(caplog):

@@ -23,7 +23,7 @@ def worker(ran, model=None):
 @pytest.mark.parametrize("key", ["ad", "Add", "delete_*"])
 async def test_a_rule_that_fits_no_tool_is_an_error_as_the_agent_opens(key):
     rules = ToolPermissions({key: "deny"}, default="allow")
-    with pytest.raises(UsageError, match="fits no tool. The tools: add"):
+    with pytest.raises(UsageError, match=r"fits no tool\. The tools: add"):
         await Agent.create(tools=[add], extensions=[rules])
 
 
