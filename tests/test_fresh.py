@@ -1,7 +1,7 @@
 import asyncio
 import threading
 
-from covo_fsm._support.fresh import fresh
+from covo_fsm._support.callbacks import fresh
 
 
 async def test_a_value_is_itself():

@@ -14,7 +14,7 @@ from covo_fsm.cli.tree import TreePrinter
 from covo_fsm.errors import StoreError, UsageError
 from covo_fsm.result import Status
 from covo_fsm.tracing.reader import Traces
-from covo_fsm.tracing.schema import DEFAULT_PATH, UNFINISHED
+from covo_fsm.tracing.tables import DEFAULT_PATH, UNFINISHED
 
 SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 SHORT_ID, LONGEST_CELL = 12, 48

@@ -11,7 +11,6 @@ from covo_fsm.model import Delta, Finish, FinishReason, ReplyItem
 from covo_fsm.providers.calls import Call
 from covo_fsm.providers.failures import Failed
 from covo_fsm.providers.layout import Block, call_mark, kept_whole, text_mark, without
-from covo_fsm.providers.protocol import present
 from covo_fsm.providers.reader import (
     BREAK,
     NO_CALL,
@@ -21,6 +20,7 @@ from covo_fsm.providers.reader import (
     decoder,
     text_of,
 )
+from covo_fsm.providers.wire import present
 
 FINISH_REASONS: dict[str, FinishReason] = {
     "end_turn": "stop",

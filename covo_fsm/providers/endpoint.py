@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from urllib.parse import SplitResult, urlsplit
 
-from covo_fsm._support.fresh import Source, fresh
+from covo_fsm._support.callbacks import Source, fresh
 from covo_fsm.errors import AuthenticationError, UsageError
 from covo_fsm.providers.vendors import GENERIC, VENDORS, vendor_of
 

@@ -18,7 +18,7 @@ from covo_fsm.providers.layout import (
     Block,
     laid_out,
 )
-from covo_fsm.providers.protocol import (
+from covo_fsm.providers.wire import (
     Wire,
     array,
     by_role,

@@ -6,7 +6,7 @@ from contextlib import aclosing
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, ClassVar
 
-from covo_fsm._support.fresh import Source
+from covo_fsm._support.callbacks import Source
 from covo_fsm._support.json import well_formed
 from covo_fsm.errors import ProviderError, TransportError, UsageError
 from covo_fsm.messages import Message
@@ -15,9 +15,9 @@ from covo_fsm.providers.endpoint import Endpoint, checked_headers
 from covo_fsm.providers.exchange import ClientExchange, Exchange, PoolExchange
 from covo_fsm.providers.failures import Failed, error_in, provider_error
 from covo_fsm.providers.families import family_of
-from covo_fsm.providers.protocol import Wire
 from covo_fsm.providers.reader import Unreadable
 from covo_fsm.providers.watchdog import Watchdog
+from covo_fsm.providers.wire import Wire
 
 if TYPE_CHECKING:
     import httpx

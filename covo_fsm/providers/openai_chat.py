@@ -19,9 +19,10 @@ from covo_fsm.messages import (
 )
 from covo_fsm.model import ModelRequest, ToolSpec
 from covo_fsm.providers import schemas
-from covo_fsm.providers.drafts import current
 from covo_fsm.providers.openai_chat_reader import ChatReader
-from covo_fsm.providers.protocol import (
+from covo_fsm.providers.schema_drafts import current
+from covo_fsm.providers.vendors import NEW_LIMIT
+from covo_fsm.providers.wire import (
     Wire,
     array,
     fitting_id,
@@ -31,7 +32,6 @@ from covo_fsm.providers.protocol import (
     prompts_joined,
     spliced,
 )
-from covo_fsm.providers.vendors import NEW_LIMIT
 
 AUDIO_FORMATS = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3"}
 NO_REPLY = "(no reply)"  # several servers refuse an empty one

@@ -12,7 +12,7 @@ from covo_fsm.providers.layout import Block, Piece, laid_out, without
 from covo_fsm.providers.openai_responses_reader import (
     ResponsesReader,
 )
-from covo_fsm.providers.protocol import (
+from covo_fsm.providers.wire import (
     Wire,
     array,
     fitting_id,

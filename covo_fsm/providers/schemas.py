@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from covo_fsm._support.json import dumps
 from covo_fsm.model import ModelRequest, OutputSpec, ToolSpec
-from covo_fsm.providers.drafts import current, flattened, put_in_words
+from covo_fsm.providers.schema_drafts import current, flattened, put_in_words
 from covo_fsm.tools.validation import Schema, subschemas
 
 COMMON = frozenset(

@@ -14,13 +14,13 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from covo_fsm._support.fresh import Source
+from covo_fsm._support.callbacks import Source
 from covo_fsm._support.process import PerProcess
+from covo_fsm._support.worker import Worker
 from covo_fsm.errors import SessionBusy, StoreError, UsageError
 from covo_fsm.stores import postgres_tables as sql
 from covo_fsm.stores.postgres_connection import Connection, Server
 from covo_fsm.stores.postgres_pool import Link, Pool
-from covo_fsm.stores.worker import Worker
 
 LEASE_SECONDS = 20.0
 RENEW_SECONDS = 4.0

@@ -7,8 +7,8 @@ from contextlib import suppress
 from operator import itemgetter
 from typing import Any
 
+from covo_fsm._support.callbacks import Source, fresh
 from covo_fsm._support.extras import needs
-from covo_fsm._support.fresh import Source, fresh
 from covo_fsm.errors import UsageError, describe
 
 with needs("postgres"):

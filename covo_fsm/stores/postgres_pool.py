@@ -16,10 +16,10 @@ from time import monotonic
 from typing import TypeVar
 
 from covo_fsm._support.extras import needs
+from covo_fsm._support.worker import Worker
 from covo_fsm.errors import StoreError
 from covo_fsm.stores.postgres_connection import Connection, Server
 from covo_fsm.stores.postgres_tables import require_tables
-from covo_fsm.stores.worker import Worker
 
 with needs("postgres"):
     import psycopg

@@ -13,9 +13,9 @@ from weakref import WeakValueDictionary
 from covo_fsm._support.log import log
 from covo_fsm._support.process import PerProcess
 from covo_fsm._support.sqlite import Database
+from covo_fsm._support.worker import Worker
 from covo_fsm.errors import SessionBusy, StoreError
 from covo_fsm.stores.sqlite_format import FORMAT, SPAN, keys_around
-from covo_fsm.stores.worker import Worker
 
 LEASE_SECONDS = 20.0
 RENEW_SECONDS = 4.0

@@ -7,7 +7,7 @@ from typing import Any
 from covo_fsm._support.json import MAX_DEPTH, dumps
 from covo_fsm.errors import UsageError, describe
 from covo_fsm.messages import File, Image
-from covo_fsm.tools.forms import MAX_VALUES, NoForm, finite, form_of, labelled, with_columns
+from covo_fsm.tools.result_forms import MAX_VALUES, NoForm, finite, form_of, labelled, with_columns
 
 MAX_RESULT_CHARACTERS = 32 * 2**20
 SCALARS = frozenset({str, int, float, bool, type(None)})

@@ -11,7 +11,7 @@ from typing import Any, get_args, get_origin
 from covo_fsm.errors import UsageError
 from covo_fsm.hooks.contexts import RunContext
 from covo_fsm.model import ToolSpec
-from covo_fsm.tools.records import UNRESOLVED, Field, visible_to
+from covo_fsm.tools.fields import UNRESOLVED, Field, visible_to
 
 NAMES_A_CONTEXT = re.compile(r"""['"]?(Optional\[)?(\w+\.)*(Tool|Run)Context\b""")
 # What a docstring says of the parameters goes into their schemas, and the rest describes the tool.

@@ -8,9 +8,14 @@ from typing import Any
 
 from covo_fsm._support.json import bounded, json_copy
 from covo_fsm.errors import UsageError
-from covo_fsm.tools import keywords
-from covo_fsm.tools.keywords import NULL_FOR_OPTIONAL, remembering
 from covo_fsm.tools.reading import keep_digits, read_json
+from covo_fsm.tools.schema_keywords import (
+    NULL_FOR_OPTIONAL,
+    formats,
+    is_python_pattern,
+    remembering,
+    validator_class,
+)
 
 Schema = dict[str, Any]
 
@@ -65,7 +70,7 @@ def check_schema(schema: object) -> None:
     if not isinstance(schema.get("$schema", ""), str):
         raise UsageError("$schema must be text")
     try:
-        _dialect(schema).check_schema(schema, format_checker=keywords.formats())
+        _dialect(schema).check_schema(schema, format_checker=formats())
         resolver = Registry().resolver_with_root(DRAFT202012.create_resource(schema))
         for part in subschemas(schema):
             for ref in (part.get("$ref"), part.get("$dynamicRef")):
@@ -77,7 +82,7 @@ def check_schema(schema: object) -> None:
         raise UsageError(f"$ref {error.ref!r} is not in the schema, and is never fetched") from None
     if any("unevaluatedProperties" in part for part in subschemas(schema)):
         patterns = (p for part in subschemas(schema) for p in part.get("patternProperties", ()))
-        if not all(map(keywords.is_python_pattern, patterns)):  # jsonschema gives them to `re`
+        if not all(map(is_python_pattern, patterns)):  # jsonschema gives them to `re`
             raise UsageError("with unevaluatedProperties, patternProperties must be Python's")
 
 
@@ -121,7 +126,7 @@ class Validator:
 
         # On meeting `$schema` again through a `$ref`, jsonschema would go back to its own keywords.
         schema = {keyword: value for keyword, value in self.schema.items() if keyword != "$schema"}
-        return keywords.validator_class(_dialect(self.schema), _causes)(schema, registry=Registry())
+        return validator_class(_dialect(self.schema), _causes)(schema, registry=Registry())
 
     def accepts(self, data: Any) -> bool:
         """Whether the data fits as it is."""

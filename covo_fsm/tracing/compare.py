@@ -12,8 +12,8 @@ from covo_fsm._support.redaction import MASK
 from covo_fsm._support.terminal import printable
 from covo_fsm.machine import events as e
 from covo_fsm.machine.event_json import to_data
+from covo_fsm.tracing.external_calls import LLM_CALL, TOOL_CALL
 from covo_fsm.tracing.masking import Data, Masker
-from covo_fsm.tracing.outside import LLM_CALL, TOOL_CALL
 
 INCIDENTAL = {"run_id", "session_id", "parent_run_id", "seq", "timestamp", "decisions"}
 

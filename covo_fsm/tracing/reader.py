@@ -9,8 +9,8 @@ from covo_fsm import StoreError, UsageError
 from covo_fsm._support.json import dumps, loads, well_formed
 from covo_fsm._support.sqlite import Database
 from covo_fsm.tracing.masking import alias
-from covo_fsm.tracing.recorded import RecordedRun
-from covo_fsm.tracing.schema import DEFAULT_PATH, TRACES, UNFINISHED
+from covo_fsm.tracing.recorded_run import RecordedRun
+from covo_fsm.tracing.tables import DEFAULT_PATH, TRACES, UNFINISHED
 
 PRUNED_AT_ONCE = 500  # so that tracers never wait long for the file
 ABANDONED_AFTER = 24 * 3600  # seconds with no event; until then, an unfinished run may be under way

@@ -4,9 +4,9 @@ from typing import Any
 
 from covo_fsm import EventType, Usage
 from covo_fsm._support.json import well_formed
+from covo_fsm.tracing.external_calls import LLM_CALL, TOOL_CALL, usage_in
 from covo_fsm.tracing.masking import Data
-from covo_fsm.tracing.outside import LLM_CALL, TOOL_CALL, usage_in
-from covo_fsm.tracing.schema import UNFINISHED
+from covo_fsm.tracing.tables import UNFINISHED
 
 PROMPT_START = 200
 Row = list[Any]

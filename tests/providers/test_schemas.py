@@ -11,7 +11,7 @@ from pydantic import Field, create_model
 
 from covo_fsm import Agent, Tool
 from covo_fsm.providers import OutputSpec, schemas
-from covo_fsm.providers.drafts import current
+from covo_fsm.providers.schema_drafts import current
 from tests.providers.dialects import Say
 
 MODELS = [

@@ -13,7 +13,7 @@ from covo_fsm.machine.table import SILENT, TABLE
 from covo_fsm.messages import Image, UserMessage
 from covo_fsm.testing import ScriptedProvider, TraceViolation, call
 from covo_fsm.tracing import get_tracer
-from covo_fsm.tracing.outside import LLM_CALL
+from covo_fsm.tracing.external_calls import LLM_CALL
 from covo_fsm.tracing.page import render_page
 from tests.support import add, record
 from tests.tracing.page_runs import HOSTILE, HOSTILE_SHOWN, data_of, one_call, played, refund

@@ -23,7 +23,7 @@ from covo_fsm.integrations.agui.inbound import (
 )
 from covo_fsm.integrations.agui.listener import Listener
 from covo_fsm.integrations.agui.outbound import Disclosure, Ending, ending_of
-from covo_fsm.integrations.agui.threads import Fresh, classify
+from covo_fsm.integrations.agui.repeats import Fresh, classify
 
 # The second keeps nginx from holding the stream back.
 STREAM_HEADERS = {"Cache-Control": "no-store, no-transform", "X-Accel-Buffering": "no"}

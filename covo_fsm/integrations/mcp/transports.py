@@ -16,7 +16,7 @@ from mcp.client.stdio import get_default_environment
 from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
 
 from covo_fsm import CovoError, UsageError
-from covo_fsm._support.fresh import Source, fresh
+from covo_fsm._support.callbacks import Source, fresh
 from covo_fsm._support.log import log
 from covo_fsm._support.redaction import MASK
 from covo_fsm.integrations.mcp.child import MAX_REPLY_BYTES, TOO_LARGE, child_streams

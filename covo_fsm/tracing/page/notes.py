@@ -9,7 +9,7 @@ from covo_fsm._support.json import dumps
 from covo_fsm._support.terminal import printable
 from covo_fsm.machine import events
 from covo_fsm.messages import Attachment, Message, ToolCall, ToolResult, Usage
-from covo_fsm.tracing.outside import LLM_CALL, TOOL_CALL
+from covo_fsm.tracing.external_calls import LLM_CALL, TOOL_CALL
 
 LONGEST_LABEL = 200
 

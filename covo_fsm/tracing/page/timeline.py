@@ -26,7 +26,7 @@ from covo_fsm.machine.events import (
     TurnStart,
 )
 from covo_fsm.messages import NO_USAGE, AssistantMessage, ToolCall, ToolResult, UserMessage
-from covo_fsm.tracing.outside import LLM_CALL, TOOL_CALL, usage_in
+from covo_fsm.tracing.external_calls import LLM_CALL, TOOL_CALL, usage_in
 from covo_fsm.tracing.page.notes import (
     LONGEST_LABEL,
     Note,

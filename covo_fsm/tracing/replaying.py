@@ -15,9 +15,9 @@ from covo_fsm.tools import notes
 from covo_fsm.tracing.capture import Capture
 from covo_fsm.tracing.compare import Difference, first_difference
 from covo_fsm.tracing.masking import Masker, Redact
-from covo_fsm.tracing.recorded import RecordedRun
-from covo_fsm.tracing.script import DirectedProvider, RecordedTools, ending
-from covo_fsm.tracing.start import records_at_start
+from covo_fsm.tracing.playback import DirectedProvider, RecordedTools, ending
+from covo_fsm.tracing.recorded_run import RecordedRun
+from covo_fsm.tracing.starting_point import records_at_start
 
 
 @frozen

@@ -21,8 +21,8 @@ from covo_fsm import (
 from covo_fsm._support.json import loads
 from covo_fsm.sessions import CallRecord, HistoryRecord, OpenCall, Record, open_calls
 from covo_fsm.tools import notes
-from covo_fsm.tracing.recorded import RecordedRun
-from covo_fsm.tracing.script import unmasked
+from covo_fsm.tracing.playback import unmasked
+from covo_fsm.tracing.recorded_run import RecordedRun
 
 Beginning = ToolExecutionStart | ToolSkipped | None
 

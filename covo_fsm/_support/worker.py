@@ -1,4 +1,4 @@
-"""A thread on which a store does its blocking work, in order."""
+"""A thread that does blocking work in order, for a store or a tracer."""
 
 import threading
 from collections.abc import Callable

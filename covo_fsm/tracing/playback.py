@@ -13,8 +13,8 @@ from covo_fsm._support.redaction import MASK
 from covo_fsm.model import Delta, Finish, ReplyItem
 from covo_fsm.tools import notes
 from covo_fsm.tools.examples import example
-from covo_fsm.tracing.outside import LLM_CALL, usage_in
-from covo_fsm.tracing.recorded import RecordedRun
+from covo_fsm.tracing.external_calls import LLM_CALL, usage_in
+from covo_fsm.tracing.recorded_run import RecordedRun
 
 STOP_WAIT = 0.2  # for a stop that the new run should bring about by itself
 

@@ -21,7 +21,7 @@ import attrs
 import msgspec
 
 from covo_fsm._support.json import dumps, has_own_str, tuple_text
-from covo_fsm.tools.records import pydantic_name
+from covo_fsm.tools.fields import pydantic_name
 
 MAX_VALUES = 1_000_000
 WRITTEN_AS_TEXT = (
