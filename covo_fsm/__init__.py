@@ -34,7 +34,7 @@ from covo_fsm.errors import (
     UnsupportedContent,
     UsageError,
 )
-from covo_fsm.hooks.chain import LifecycleChain
+from covo_fsm.hooks.chain import LifecycleChain, status_of
 from covo_fsm.hooks.contexts import (
     AgentContext,
     BatchContext,
@@ -105,6 +105,7 @@ from covo_fsm.runtime.config import Config
 from covo_fsm.runtime.handles import DetachedRun, StreamedRun
 from covo_fsm.runtime.subagent import AgentTool
 from covo_fsm.sessions.store import Store
+from covo_fsm.tools import notes as call_notes
 from covo_fsm.tools.collection import Tools
 from covo_fsm.tools.definition import Tool, ToolOptions, tool
 from covo_fsm.tools.results import UnfaithfulResult
@@ -209,9 +210,11 @@ __all__ = [
     "Usage",
     "UsageError",
     "UserMessage",
+    "call_notes",
     "current_run",
     "from_json",
     "public_view",
+    "status_of",
     "to_json",
     "tool",
 ]

@@ -1,13 +1,19 @@
-"""Settings that may change while a program runs, such as a key that expires."""
+"""Calling an application's functions, which may be sync or async."""
 
 import inspect
 from collections.abc import Awaitable, Callable
-from typing import TypeAlias, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar, cast
 
 from covo_fsm._support.threads import ThreadCall, on_new_thread
 
 T = TypeVar("T")
+# A setting that may change while a program runs, such as a key that expires.
 Source: TypeAlias = T | Callable[[], T] | Callable[[], Awaitable[T]]
+
+
+async def awaited(value: Any) -> Any:
+    """The result of a call of a function that may be sync or async."""
+    return await value if inspect.isawaitable(value) else value
 
 
 async def fresh(source: Source[T]) -> T:
@@ -21,4 +27,4 @@ async def fresh(source: Source[T]) -> T:
     if inspect.iscoroutinefunction(source):
         return cast(T, await source())
     value = await ThreadCall(source, on_new_thread).result()
-    return cast(T, await value if inspect.isawaitable(value) else value)  # as from a lambda
+    return cast(T, await awaited(value))  # as from a lambda

@@ -10,6 +10,13 @@ TOO_DEEP = f"JSON is nested more than {MAX_DEPTH} levels deep"
 _CONTAINERS = frozenset({dict, list})
 
 
+class WrittenFloat(float):
+    """A number that keeps the `text` that it was read from. `dumps` writes that text again."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
 def well_formed(text: str) -> str:
     """Replace lone surrogates, which no provider or database takes, with U+FFFD."""
     if not isinstance(text, str):
@@ -31,6 +38,8 @@ def tuple_text(parts: Iterable[Any]) -> str:
 
 
 def _as_builtin(value: Any) -> Any:
+    if isinstance(value, WrittenFloat):
+        return msgspec.Raw(value.text)
     if hasattr(value, "model_dump"):  # Pydantic, which we do not import
         return value.model_dump(mode="json")
     if isinstance(value, Mapping):
@@ -52,7 +61,8 @@ def dumps(value: Any) -> bytes:
     try:
         return _encode(value)
     except UnicodeEncodeError:
-        return _encode(_well_formed_data(msgspec.to_builtins(value, enc_hook=_as_builtin)))
+        data = msgspec.to_builtins(value, enc_hook=_as_builtin, builtin_types=[WrittenFloat])
+        return _encode(_well_formed_data(data))
 
 
 def _well_formed_data(value: Any) -> Any:

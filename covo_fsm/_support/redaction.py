@@ -6,10 +6,10 @@ from functools import lru_cache, reduce
 from itertools import accumulate
 from typing import Any
 
+from covo_fsm._support.credentials import MASK
 from covo_fsm._support.json import dumps, parse_bounded
 from covo_fsm.errors import UsageError
 
-MASK = "[REDACTED]"
 LONGEST_KEY = 200  # only the end of a key counts, and the cache must not hold whole documents
 
 # A key is sensitive if it ends in one of these, whatever its case and separators.

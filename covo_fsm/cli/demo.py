@@ -7,7 +7,7 @@ from covo_fsm.agent import Agent
 from covo_fsm.cli.run import add_format, print_run
 from covo_fsm.errors import UsageError
 from covo_fsm.model import ModelRequest, Provider
-from covo_fsm.providers.names import OpenAIChat
+from covo_fsm.providers import OpenAIChat
 from covo_fsm.providers.vendors import VENDORS
 from covo_fsm.testing.scripted import ScriptedProvider, call
 

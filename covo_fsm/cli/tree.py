@@ -24,7 +24,7 @@ def summary(event: e.AgentEvent) -> str:
         case e.AgentStart():
             words = [event.entry, event.session_id and f"session={event.session_id}"]
         case e.TurnStart():
-            words = [f"#{event.turn.number}", *event.turn.open_calls]
+            words = [f"#{event.turn.number}", event.turn.purpose, *event.turn.open_calls]
         case e.MessageStart():
             words = [event.model, event.attempt > 1 and f"attempt={event.attempt}"]
         case e.ToolExecutionStart():

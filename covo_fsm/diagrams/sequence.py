@@ -77,7 +77,7 @@ def _summary(event: e.AgentEvent) -> str:
         case e.AgentStart():
             words.append(event.entry)
         case e.TurnStart():
-            words.append(str(event.turn.number))
+            words += [str(event.turn.number), event.turn.purpose]
         case e.MessageStart():
             words.append(event.model)
         case e.ToolExecutionStart() | e.ToolExecutionUpdate() | e.ToolExecutionEnd():

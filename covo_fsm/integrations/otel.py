@@ -25,8 +25,8 @@ from covo_fsm import (
     UserMessage,
 )
 from covo_fsm._support.extras import needs
-from covo_fsm.errors import describe
-from covo_fsm.policies import Redactor
+from covo_fsm._support.redaction import Redactor
+from covo_fsm.machine import describe
 
 with needs("otel"):
     from opentelemetry import context as ambient

@@ -24,6 +24,7 @@ from covo_fsm import (
     to_json,
 )
 from covo_fsm._support.redaction import Redactor
+from covo_fsm.machine import describe
 
 AUDIT_FORMAT = 1
 
@@ -96,8 +97,7 @@ class AuditHook(BaseLifecycleHook[Any]):
 
     async def _record(self, context: RunContext[Any], phase: str, **details: Any) -> None:
         if phase.startswith("after_"):
-            error = context.error and f"{type(context.error).__name__}: {context.error}"
-            details = {"status": context.status, "error": error, **details}
+            details = {"status": context.status, "error": describe(context.error), **details}
         self._note(context, phase, details)
         unsent = self._trails[context.run_id].unsent
         while unsent:

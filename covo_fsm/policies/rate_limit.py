@@ -4,11 +4,11 @@ import asyncio
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Awaitable, Callable, Hashable
-from inspect import isawaitable
 from time import monotonic
 from typing import Any, Literal
 
 from covo_fsm import BaseLifecycleHook, Deny, ModelContext, UsageError
+from covo_fsm._support.callbacks import awaited
 
 
 class RateLimitHook(BaseLifecycleHook[Any]):
@@ -39,9 +39,7 @@ class RateLimitHook(BaseLifecycleHook[Any]):
         self._calls: OrderedDict[Hashable, deque[float]] = OrderedDict()  # least recent key first
 
     async def before_model_call(self, context: ModelContext[Any]) -> None:
-        key = self._key(context)
-        if isawaitable(key):
-            key = await key
+        key = await awaited(self._key(context))
         while wait := self._take(key):
             if self._on_limit == "deny":
                 raise Deny(

@@ -21,6 +21,7 @@ from covo_fsm.providers import schemas
 from covo_fsm.providers.anthropic_reader import (
     AnthropicReader,
 )
+from covo_fsm.providers.http import HttpProvider
 from covo_fsm.providers.layout import Block, laid_out
 from covo_fsm.providers.wire import (
     Wire,
@@ -228,3 +229,10 @@ def _tool_choice(request: ModelRequest) -> Block | None:
     if request.settings.parallel_tool_calls is False and kind != "none":
         chosen["disable_parallel_tool_use"] = True
     return None if chosen == {"type": "auto"} else chosen
+
+
+class Anthropic(HttpProvider):
+    """Anthropic's Messages API, or any server that speaks it."""
+
+    wire_class = AnthropicWire
+    default_vendor = "anthropic"

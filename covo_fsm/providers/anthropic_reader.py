@@ -5,7 +5,6 @@ from typing import Any
 
 from msgspec import Struct
 
-from covo_fsm._support.json import parse_bounded
 from covo_fsm.messages import Usage
 from covo_fsm.model import Delta, Finish, FinishReason, ReplyItem
 from covo_fsm.providers.calls import Call
@@ -21,6 +20,7 @@ from covo_fsm.providers.reader import (
     text_of,
 )
 from covo_fsm.providers.wire import present
+from covo_fsm.tools.reading import read_json
 
 FINISH_REASONS: dict[str, FinishReason] = {
     "end_turn": "stop",
@@ -175,7 +175,7 @@ class AnthropicReader(Reader):
                 if field != "partial_json":
                     block[field] = text_of(block.get(field)) + "".join(pieces)
                 elif text := "".join(pieces):
-                    block["input"] = parse_bounded(text)
+                    block["input"] = read_json(text)
             if opened.after_break:  # a block of its own, which is left out as it is blank
                 layout.append(text_mark(len(BREAK), {}))
             if opened.kind == "text":

@@ -2,13 +2,13 @@
 
 import os
 import re
-from collections.abc import Mapping
 from contextlib import suppress
 from urllib.parse import SplitResult, urlsplit
 
 from covo_fsm._support.callbacks import Source, fresh
+from covo_fsm._support.credentials import header_value
 from covo_fsm.errors import AuthenticationError, UsageError
-from covo_fsm.providers.vendors import GENERIC, VENDORS, vendor_of
+from covo_fsm.providers.vendors import GENERIC, RESPONSES, VENDORS, vendor_of
 
 
 def _split(url: str, source: str, default_path: str) -> SplitResult:
@@ -48,8 +48,16 @@ class Endpoint:
         self._needs_key = bool(owner or vendor.address_variable)
         self._key = self._from_environment() if api_key is None else api_key
         if not callable(self._key):
-            self._key = _clean(self._key, "api_key")
+            self._key = header_value(self._key, "api_key")
         self._key_was_given = api_key is not None
+
+    @property
+    def protocol(self) -> str:
+        """OpenAI's newer models take tools on Responses alone, but few other servers speak it."""
+        # Azure's older addresses, which name a deployment, have no Responses.
+        if self.vendor.responses and self.owner.responses and self.address.endswith("/v1"):
+            return RESPONSES
+        return self.vendor.protocol
 
     def _home(self) -> SplitResult | None:
         """The address that the environment's key belongs to. Read with the key: both may change."""
@@ -66,7 +74,7 @@ class Endpoint:
 
     def _from_environment(self) -> str:
         name = self.vendor.key_variable
-        return _clean(os.environ.get(name, ""), name) if self._is_home else ""
+        return header_value(os.environ.get(name, ""), name) if self._is_home else ""
 
     @property
     def key_hint(self) -> str:
@@ -106,25 +114,10 @@ async def _ask(function: Source[str]) -> str:
         problem = f"raised {type(error).__name__}"
     else:
         with suppress(UsageError):
-            if key := _clean(key, "the key"):
+            if key := header_value(key, "the key"):
                 return key
         problem = "returned no key: it must return one line of ASCII text"
     # Raised out here, it has no link to the function's own error, which may quote a secret.
     raise AuthenticationError(
         f"the api_key function {problem}", hint="call it yourself to see the details"
     )
-
-
-def checked_headers(headers: Mapping[str, str]) -> dict[str, str]:
-    """A user's headers, with their names in lower case."""
-    if not all(
-        isinstance(n, str) and re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", n, re.A) for n in headers
-    ):
-        raise UsageError("each name in headers must be one ASCII word, such as x-title")
-    return {name.lower(): _clean(value, f"headers[{name!r}]") for name, value in headers.items()}
-
-
-def _clean(key: str, source: str) -> str:
-    if not isinstance(key, str) or not ((key := key.strip()).isascii() and key.isprintable()):
-        raise UsageError(f"{source} must be text, with no line break or non-ASCII character in it")
-    return key

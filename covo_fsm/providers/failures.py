@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
@@ -45,7 +45,9 @@ POLICY = re.compile(
 )
 # Refusals that we know, and what to do about each.
 HINTS = {
-    r"tools with reasoning_effort": "use OpenAIResponses, or set reasoning_effort='none'",
+    r"tools with reasoning_effort": (
+        "use OpenAIResponses, as in 'openai-responses:MODEL', or set reasoning_effort='none'"
+    ),
     r"only supported in v1/responses|not a chat model": "use OpenAIResponses",
     r"use 'max_completion_tokens' instead": "pass vendor='openai', or 'azure'",
     r"\b(temperature|top_p)\b.*(support|deprecated|only|cannot)|unsupported.*(temperature|top_p)": (
@@ -61,7 +63,12 @@ HINTS = {
     ),
     r"does not support tools|support tool use": "choose a model that can call tools",
     r"enable-auto-tool-choice|--jinja": "start the server with the options that it names",
+    r"verified to generate reasoning summaries": (
+        'verify it with OpenAI, or set extra={"reasoning": {"summary": None}}'
+    ),
     r"organization must be verified": "verify it with OpenAI, or pass stream=False",
+    r"schema is too complex|grammar is too large": "simplify output_type",
+    r"invalid function name": "begin the tool's name with a letter",
     r"model_not_found|invalid model|model not exist|DeploymentNotFound": "check the model's name",
 }
 # An error inside a 200 stream may name its kind and no status.
@@ -103,7 +110,11 @@ def excerpt(body: bytes) -> str:
 
 
 def provider_error(
-    error: Any, status: int | None, headers: Mapping[str, str], key_hint: str, redact: Any
+    error: Any,
+    status: int | None,
+    headers: Mapping[str, str],
+    key_hint: str,
+    redact: Callable[[str], str],
 ) -> ProviderError:
     """Classify an error object. `status` is the response's, or `None` within a stream."""
     fields = error if isinstance(error, dict) else {"message": error}

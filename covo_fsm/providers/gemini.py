@@ -14,6 +14,7 @@ from covo_fsm.providers.gemini_reader import (
     SIGNATURE,
     GeminiReader,
 )
+from covo_fsm.providers.http import HttpProvider
 from covo_fsm.providers.layout import (
     Block,
     laid_out,
@@ -130,3 +131,10 @@ def _tool_config(choice: str | None) -> Block | None:
     mode = {"auto": "AUTO", "none": "NONE", "required": "ANY"}.get(choice)
     named = {"mode": "ANY", "allowedFunctionNames": [choice]}
     return {"functionCallingConfig": {"mode": mode} if mode else named}
+
+
+class Gemini(HttpProvider):
+    """Google's Gemini API, or Gemini on Vertex AI."""
+
+    wire_class = GeminiWire
+    default_vendor = "gemini"

@@ -7,11 +7,12 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, ClassVar
 
 from covo_fsm._support.callbacks import Source
+from covo_fsm._support.credentials import checked_headers, without_secrets
 from covo_fsm._support.json import well_formed
 from covo_fsm.errors import ProviderError, TransportError, UsageError
 from covo_fsm.messages import Message
 from covo_fsm.model import ModelRequest, ReplyItem
-from covo_fsm.providers.endpoint import Endpoint, checked_headers
+from covo_fsm.providers.endpoint import Endpoint
 from covo_fsm.providers.exchange import ClientExchange, Exchange, PoolExchange
 from covo_fsm.providers.failures import Failed, error_in, provider_error
 from covo_fsm.providers.families import family_of
@@ -66,7 +67,7 @@ class HttpProvider:
         family = family_of(model, maker, is_makers_host=endpoint.owner.maker == maker)
         self._wire = self.wire_class(model, endpoint.address, rules, family, stream)
         self._client = http_client
-        self._extra_headers = checked_headers(headers or {})
+        self._extra_headers = checked_headers(headers)
         self._timeout = timeout
         self._prepared: dict[str, tuple[httpx.URL, httpx.Headers]] = {}  # for the last key
 
@@ -175,7 +176,6 @@ class HttpProvider:
 
     def _redact(self, key: str, text: str) -> str:
         words = [word for value in self._extra_headers.values() for word in value.split()]
-        others = self._endpoint.secrets()
-        for secret in [key] * (len(key) > 3) + [s for s in others + words if len(s) > 11]:
-            text = text.replace(secret, "[redacted]")
-        return well_formed(text)
+        # The key is a secret for certain. The others may be as plain as a version or a title.
+        others = [each for each in self._endpoint.secrets() + words if len(each) > 11]
+        return well_formed(without_secrets(text, [key, *others], shortest=4))

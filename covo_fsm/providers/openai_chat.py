@@ -19,6 +19,7 @@ from covo_fsm.messages import (
 )
 from covo_fsm.model import ModelRequest, ToolSpec
 from covo_fsm.providers import schemas
+from covo_fsm.providers.http import HttpProvider
 from covo_fsm.providers.openai_chat_reader import ChatReader
 from covo_fsm.providers.schema_drafts import current
 from covo_fsm.providers.vendors import NEW_LIMIT
@@ -193,3 +194,10 @@ def _tool(tool: ToolSpec) -> bytes:
     parameters = schemas.parameters(tool, schemas.OPENAI)
     function = {"name": tool.name, "description": tool.description, "parameters": parameters}
     return dumps({"type": "function", "function": function})
+
+
+class OpenAIChat(HttpProvider):
+    """OpenAI's Chat Completions API, or any server that speaks it."""
+
+    wire_class = ChatWire
+    default_vendor = "openai"

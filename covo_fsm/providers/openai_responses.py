@@ -8,6 +8,7 @@ from covo_fsm.errors import UnsupportedContent
 from covo_fsm.messages import AssistantMessage, Image, Message, Part, ToolCall, UserMessage
 from covo_fsm.model import ModelRequest, ToolSpec
 from covo_fsm.providers import schemas
+from covo_fsm.providers.http import HttpProvider
 from covo_fsm.providers.layout import Block, Piece, laid_out, without
 from covo_fsm.providers.openai_responses_reader import (
     ResponsesReader,
@@ -146,3 +147,10 @@ def _tool(tool: ToolSpec) -> bytes:
     parameters = schemas.parameters(tool, schemas.OPENAI)
     described = {"name": tool.name, "description": tool.description, "parameters": parameters}
     return dumps({"type": "function", **described, "strict": False})
+
+
+class OpenAIResponses(HttpProvider):
+    """OpenAI's Responses API, or any server that speaks it."""
+
+    wire_class = ResponsesWire
+    default_vendor = "openai-responses"

@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from attrs import evolve
 
-from covo_fsm._support.json import dumps, parse_bounded, well_formed
+from covo_fsm._support.json import WrittenFloat, dumps, parse_bounded, well_formed
 from covo_fsm.errors import ProviderError
 from covo_fsm.messages import Native
 from covo_fsm.model import Finish, ReplyItem
@@ -154,8 +154,8 @@ def count(value: Any) -> int:
 
 
 def decoder(kind: type[T]) -> Callable[[bytes], T]:
-    """A function that parses JSON and checks its shape."""
-    decode = msgspec.json.Decoder(kind).decode
+    """A function that parses JSON and checks its shape. A call's numbers keep their digits."""
+    decode = msgspec.json.Decoder(kind, float_hook=WrittenFloat).decode
 
     def parse(data: bytes) -> T:
         try:
@@ -164,7 +164,7 @@ def decoder(kind: type[T]) -> Callable[[bytes], T]:
             if b"\\ud" not in data.lower():
                 raise
         # A server may split an emoji's two escapes between events, which msgspec refuses.
-        return msgspec.convert(json.loads(data), kind)
+        return msgspec.convert(json.loads(data, parse_float=WrittenFloat), kind)
 
     return parse
 

@@ -4,10 +4,9 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
-from urllib.parse import unquote
 
 from covo_fsm._support.json import dumps, json_copy
-from covo_fsm.tools.validation import Schema, subschemas
+from covo_fsm._support.schema import NOT_THERE, Schema, pointed_at, subschemas
 
 DEFINITION = "#/$defs/"
 NOT_AT_THE_ROOT = ("$ref", "allOf", "anyOf", "oneOf", "not", "enum", "const")
@@ -45,21 +44,14 @@ def _gather_definitions(schema: Schema) -> bool:
         ref = str(part.get("$ref"))
         if not ref.startswith("#/") or re.fullmatch(r"#/\$defs/[^/]+", ref):
             continue
-        with suppress(LookupError, TypeError, ValueError):  # it is relative to an inner `$id`
-            target = _pointed_at(schema, ref)
+        with suppress(*NOT_THERE):  # it is relative to an inner `$id`
+            target = pointed_at(schema, ref)
             name = names.setdefault(ref, f"{re.sub(r'[^A-Za-z0-9]', '', ref)[-40:]}_{len(names)}")
             gathered[name], part["$ref"] = target, DEFINITION + name
     if gathered:
         schema.pop("definitions", None)
         schema["$defs"] = schema.get("$defs", {}) | gathered
     return bool(gathered)
-
-
-def _pointed_at(schema: Any, ref: str) -> Any:
-    for step in unquote(ref).split("/")[1:]:
-        key = step.replace("~1", "/").replace("~0", "~")
-        schema = schema[int(key) if isinstance(schema, list) else key]
-    return schema
 
 
 def _give_items(array: Schema) -> None:
@@ -95,7 +87,7 @@ def _members(part: Any, root: Schema, seen: set[str]) -> tuple[Schema, list[str]
     always = list(part.get("allOf", ()))
     if (ref := part.get("$ref", "")).startswith(DEFINITION) and ref not in seen:
         seen.add(ref)
-        always.append(_pointed_at(root, ref))
+        always.append(pointed_at(root, ref))
     properties, required = dict(part.get("properties", {})), list(part.get("required", ()))
     for each in always:
         more, needed = _members(each, root, seen)

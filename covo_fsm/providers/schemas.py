@@ -6,9 +6,9 @@ from collections.abc import Set
 from typing import Any, NamedTuple
 
 from covo_fsm._support.json import dumps
+from covo_fsm._support.schema import Schema, subschemas
 from covo_fsm.model import ModelRequest, OutputSpec, ToolSpec
 from covo_fsm.providers.schema_drafts import current, flattened, put_in_words
-from covo_fsm.tools.validation import Schema, subschemas
 
 COMMON = frozenset(
     {"type", "description", "enum", "anyOf", "$ref", "$defs", "items", "format"}

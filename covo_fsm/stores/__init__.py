@@ -1,8 +1,8 @@
 """Where sessions are kept."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from covo_fsm._support.lazy import lazy_names
 from covo_fsm.sessions.store import Journal, Store
 from covo_fsm.stores.memory import MemoryStore
 
@@ -12,11 +12,5 @@ if TYPE_CHECKING:
 
 __all__ = ["Journal", "MemoryStore", "PostgresStore", "SQLiteStore", "Store"]
 
-_MODULES = {"PostgresStore": "postgres", "SQLiteStore": "sqlite"}
-
-
-def __getattr__(name: str) -> Any:
-    """A store's database driver is imported when the store is asked for."""
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+# A store's database driver is imported when the store is asked for.
+__getattr__ = lazy_names(__name__, PostgresStore=".postgres", SQLiteStore=".sqlite")

@@ -24,13 +24,12 @@ import typing_extensions
 
 from covo_fsm._support.json import dumps, json_copy
 from covo_fsm._support.log import log
+from covo_fsm._support.schema import Schema, subschemas
 from covo_fsm.errors import ToolError
 from covo_fsm.tools.fields import REQUIRED, UNRESOLVED, Field, fields_of, is_record
 from covo_fsm.tools.reading import DECIMAL_PATTERN
 from covo_fsm.tools.schema_keywords import remembering, verdict
-from covo_fsm.tools.validation import Invalid, NoSchema, Schema, Validator, subschemas
-
-__all__ = ["REQUIRED", "Build", "Field", "NoSchema", "Shape", "Shapes"]
+from covo_fsm.tools.validation import Invalid, NoSchema, Validator
 
 Build = Callable[[Any], Any]
 

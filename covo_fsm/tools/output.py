@@ -7,9 +7,9 @@ from typing import Any
 from covo_fsm.errors import InvalidOutput, UsageError
 from covo_fsm.model import OutputSpec
 from covo_fsm.tools.fields import Field
-from covo_fsm.tools.hints import NoSchema, Shapes, build_at
+from covo_fsm.tools.hints import Shapes, build_at
 from covo_fsm.tools.reading import keep_digits, read_json
-from covo_fsm.tools.validation import Invalid, Validator
+from covo_fsm.tools.validation import Invalid, NoSchema, Validator
 
 WRAPPER = "value"
 FENCE = "```"

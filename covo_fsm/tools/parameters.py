@@ -6,11 +6,12 @@ from functools import partial
 from typing import Annotated, Any, get_args, get_origin
 
 from covo_fsm._support.json import dumps
+from covo_fsm._support.schema import Schema
 from covo_fsm.tools.fields import REQUIRED, Field, alias_of
 from covo_fsm.tools.hints import Shapes
 from covo_fsm.tools.results import UnfaithfulResult, as_data
 from covo_fsm.tools.signature import Signature
-from covo_fsm.tools.validation import Invalid, Schema, Validator
+from covo_fsm.tools.validation import Invalid, Validator
 
 Arguments = dict[str, Any]
 

@@ -7,8 +7,9 @@ import pydantic
 from pydantic.json_schema import GenerateJsonSchema
 
 from covo_fsm._support.json import dumps
+from covo_fsm._support.schema import Schema, subschemas
 from covo_fsm.tools.reading import DECIMAL_PATTERN
-from covo_fsm.tools.validation import PREPROCESSED, Invalid, NoSchema, Schema, subschemas
+from covo_fsm.tools.validation import PREPROCESSED, Invalid, NoSchema
 
 
 class _Generator(GenerateJsonSchema):

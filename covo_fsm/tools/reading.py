@@ -1,13 +1,14 @@
 """A call as a model wrote it, read as the one thing that it can mean."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
 
 import msgspec
 
-from covo_fsm._support.json import parse_bounded, well_formed
+from covo_fsm._support.json import WrittenFloat, parse_bounded, well_formed
+from covo_fsm._support.schema import Schema, map_leaves
 from covo_fsm.messages import ToolCall
 from covo_fsm.model import ToolSpec
 
@@ -27,12 +28,7 @@ JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"?')
 CONTROL_ESCAPES = {code: f"\\u{code:04x}" for code in range(32)}
 FRACTION_OR_EXPONENT = re.compile(r"[0-9][.eE][-+0-9]")
 
-
-class _Digits(str):
-    """A JSON number with a fraction or an exponent, as it was written."""
-
-
-_loads_with_digits = msgspec.json.Decoder(float_hook=_Digits).decode
+_loads_with_digits = msgspec.json.Decoder(float_hook=WrittenFloat).decode
 
 
 def read_call(id: str, name: str, text: str, offered: Sequence[ToolSpec]) -> ToolCall:
@@ -72,62 +68,22 @@ def read_json(text: str) -> Any:
     return _loads_with_digits(well_formed(text)) if FRACTION_OR_EXPONENT.search(text) else data
 
 
-def keep_digits(data: Any, schema: dict[str, Any]) -> Any:
+def keep_digits(data: Any, schema: Schema) -> Any:
     """Data from `read_json` as plain JSON data.
 
     A float keeps neither 20 digits nor a last zero. So where the schema wants a `Decimal` or a
     string, such a number becomes text, which stays the same however it is stored.
     """
-
-    def visit(value: Any, schemas: list[Any]) -> Any:
-        if not isinstance(value, dict | list | _Digits):
-            return value
-        rules = list(_alternatives(schemas, schema))
-        if isinstance(value, dict):
-            return {k: visit(v, [_property(rule, k) for rule in rules]) for k, v in value.items()}
-        if isinstance(value, list):
-            return [visit(v, [_item(rule, i) for rule in rules]) for i, v in enumerate(value)]
-        return _number(value, rules)
-
-    return visit(data, [schema])
+    return map_leaves(data, schema, WrittenFloat, _number)
 
 
-def _number(digits: str, rules: list[dict[str, Any]]) -> float | str:
-    number = float(digits)
+def _number(written: WrittenFloat, rules: list[Schema]) -> float | str:
+    number, digits = float(written), written.text
     if any(rule.get("pattern") == DECIMAL_PATTERN for rule in rules):
         if repr(number) == digits and not digits.endswith("0"):
             return number
         exponent = digits.lower().partition("e")[2] or "0"
-        return format(Decimal(digits), "f") if abs(float(exponent)) <= MOST_ZEROS else str(digits)
+        return format(Decimal(digits), "f") if abs(float(exponent)) <= MOST_ZEROS else digits
     named = [rule["type"] for rule in rules if "type" in rule]
     types = {str(name) for names in named for name in ([names] if type(names) is str else names)}
-    return str(digits) if "string" in types and types.isdisjoint({"number", "integer"}) else number
-
-
-def _alternatives(schemas: list[Any], root: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """The schemas, and all that they refer to or are made of, each once."""
-    waiting, seen = list(schemas), set()
-    while waiting:
-        schema = waiting.pop()
-        if isinstance(schema, dict) and id(schema) not in seen:
-            seen.add(id(schema))
-            yield schema
-            for keyword in ("anyOf", "oneOf", "allOf"):
-                waiting += schema.get(keyword, ())
-            if "$ref" in schema:
-                target: Any = root
-                for step in schema["$ref"].split("/")[1:]:
-                    target = target.get(step) if isinstance(target, dict) else None
-                waiting.append(target)
-
-
-def _property(schema: dict[str, Any], key: str) -> Any:
-    if key in schema.get("properties", ()):
-        return schema["properties"][key]
-    patterned = list(schema.get("patternProperties", {}).values())
-    return {"anyOf": [schema.get("additionalProperties"), *patterned]}
-
-
-def _item(schema: dict[str, Any], index: int) -> Any:
-    first = schema.get("prefixItems", ())
-    return first[index] if index < len(first) else schema.get("items")
+    return digits if "string" in types and types.isdisjoint({"number", "integer"}) else number

@@ -4,6 +4,7 @@ from collections.abc import AsyncIterable, Awaitable, Collection, Iterable, Iter
 from inspect import isawaitable
 from typing import Any
 
+from covo_fsm._support.callbacks import awaited
 from covo_fsm._support.json import MAX_DEPTH, dumps
 from covo_fsm.errors import UsageError, describe
 from covo_fsm.messages import File, Image
@@ -36,8 +37,7 @@ def fetch(value: Any, *, on_loop: bool) -> Any:
 
 
 async def _fetch_awaited(awaitable: Awaitable[Any]) -> Any:
-    value = fetch(await awaitable, on_loop=True)
-    return await value if isawaitable(value) else value
+    return await awaited(fetch(await awaitable, on_loop=True))
 
 
 def render(value: Any) -> tuple[str, tuple[Image | File, ...]]:

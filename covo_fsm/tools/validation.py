@@ -1,12 +1,12 @@
 """Checking JSON data against the very schema that the model was shown."""
 
 import math
-from collections.abc import Iterator
 from functools import cached_property, reduce
 from operator import getitem
 from typing import Any
 
 from covo_fsm._support.json import bounded, json_copy
+from covo_fsm._support.schema import Schema, subschemas
 from covo_fsm.errors import UsageError
 from covo_fsm.tools.reading import keep_digits, read_json
 from covo_fsm.tools.schema_keywords import (
@@ -17,14 +17,11 @@ from covo_fsm.tools.schema_keywords import (
     validator_class,
 )
 
-Schema = dict[str, Any]
-
 SCALARS = {"string": (str,), "integer": (int,), "number": (int, float), "boolean": (bool,)}
 TYPES = {**SCALARS, "array": (list,), "object": (dict,), "null": (type(None),)}
 # Marks a schema whose data goes to a before-validator of the user's. It is never shown.
 PREPROCESSED = "x-preprocessed"
 MOST_PROBLEMS_TOLD = 5
-MAPS_OF_SCHEMAS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
 
 
 class Invalid(Exception):
@@ -44,24 +41,10 @@ class NoSchema(Exception):
     """A type that JSON cannot express."""
 
 
-def subschemas(schema: Any) -> Iterator[Schema]:
-    """A schema and all schemas within it. The caller may edit each as it comes."""
-    if isinstance(schema, list):
-        for item in schema:
-            yield from subschemas(item)
-    elif isinstance(schema, dict):
-        yield schema
-        for keyword, value in list(schema.items()):
-            if keyword in MAPS_OF_SCHEMAS and isinstance(value, dict):
-                yield from subschemas(list(value.values()))
-            elif keyword not in ("enum", "const", "default", "examples"):
-                yield from subschemas(value)
-
-
 def check_schema(schema: object) -> None:
     """Raise `UsageError` unless a hand-written schema is valid and complete in itself."""
     import jsonschema
-    from referencing import Registry
+    from referencing import Registry, Resource
     from referencing.exceptions import Unresolvable
     from referencing.jsonschema import DRAFT202012
 
@@ -71,10 +54,10 @@ def check_schema(schema: object) -> None:
         raise UsageError("$schema must be text")
     try:
         _dialect(schema).check_schema(schema, format_checker=formats())
-        resolver = Registry().resolver_with_root(DRAFT202012.create_resource(schema))
+        resolver = Registry().resolver_with_root(Resource.from_contents(schema, DRAFT202012))
         for part in subschemas(schema):
             for ref in (part.get("$ref"), part.get("$dynamicRef")):
-                if isinstance(ref, str) and type(resolver.lookup(ref).contents) not in (dict, bool):
+                if isinstance(ref, str) and not _is_schema(resolver, ref):
                     raise UsageError(f"$ref {ref!r} does not point to a schema")
     except jsonschema.SchemaError as error:
         raise UsageError(f"invalid JSON Schema at {error.json_path}: {error.message}") from None
@@ -84,6 +67,13 @@ def check_schema(schema: object) -> None:
         patterns = (p for part in subschemas(schema) for p in part.get("patternProperties", ()))
         if not all(map(is_python_pattern, patterns)):  # jsonschema gives them to `re`
             raise UsageError("with unevaluatedProperties, patternProperties must be Python's")
+
+
+def _is_schema(resolver: Any, ref: str) -> bool:
+    try:
+        return isinstance(resolver.lookup(ref).contents, dict | bool)
+    except (AttributeError, TypeError, ValueError):  # it leads into a list or a scalar
+        return False
 
 
 def _dialect(schema: Schema) -> Any:

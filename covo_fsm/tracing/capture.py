@@ -14,9 +14,9 @@ from covo_fsm import (
     ToolExecutionEnd,
     ToolExecutionUpdate,
 )
-from covo_fsm._support.redaction import MASK
-from covo_fsm.machine.converter import unstructure
-from covo_fsm.tracing.masking import NESTED, WRITTEN, Data, Masker, Slot
+from covo_fsm._support.credentials import MASK
+from covo_fsm.machine import unstructure
+from covo_fsm.tracing.masking import IN_A_DECISION, NESTED, WRITTEN, Data, Masker, Slot
 
 
 def message_data(message: Message) -> Data:
@@ -55,6 +55,8 @@ class Capture:
             if type(event) is AgentStart:
                 self._session_id = self._mask.session_id(event.session_id)
                 data["decisions"] = event.decisions and unstructure(event.decisions)
+                for decision in (data["decisions"] or {}).values():
+                    slots += ((decision, key) for key in decision.keys() & IN_A_DECISION)
             elif type(event) is ToolExecutionUpdate and isinstance(event.data, str):
                 self._mask_if_split(data)
             elif self._output and type(event) is ToolExecutionEnd:

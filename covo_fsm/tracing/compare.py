@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 
 from attrs import frozen
 
-from covo_fsm import AgentEvent
+from covo_fsm import AgentEvent, MessageEnd, MessageUpdate, ToolExecutionEnd, TurnEnd, TurnStart
+from covo_fsm._support.credentials import MASK
 from covo_fsm._support.json import dumps
-from covo_fsm._support.redaction import MASK
 from covo_fsm._support.terminal import printable
-from covo_fsm.machine import events as e
-from covo_fsm.machine.event_json import to_data
+from covo_fsm.machine import to_data
 from covo_fsm.tracing.external_calls import LLM_CALL, TOOL_CALL
 from covo_fsm.tracing.masking import Data, Masker
 
@@ -94,14 +93,14 @@ def _in_order(events: Sequence[AgentEvent], mask: Masker) -> list[_Entry]:
     start, cancelled = 0, set[str | None]()
     for event in events:
         data = _essential(event, cancelled)
-        if isinstance(event, e.TurnEnd) and calls and event.status == "cancelled":
+        if isinstance(event, TurnEnd) and calls and event.status == "cancelled":
             del entries[start:]  # how far each call got was a race with whoever cancelled
-        elif isinstance(event, e.TurnEnd) and len(calls) > 1:
+        elif isinstance(event, TurnEnd) and len(calls) > 1:
             entries[start:] = sorted(entries[start:], key=place)
         entries.append(_Entry(event, data))
-        if isinstance(event, e.TurnStart):
+        if isinstance(event, TurnStart):
             start, calls = len(entries), {id: n for n, id in enumerate(event.turn.open_calls)}
-        elif isinstance(event, e.MessageEnd):
+        elif isinstance(event, MessageEnd):
             start, calls = len(entries), {c.id: n for n, c in enumerate(event.message.tool_calls)}
     return entries
 
@@ -113,12 +112,12 @@ def _call_of(data: Data) -> str | None:
 
 def _essential(event: AgentEvent, cancelled: set[str | None]) -> Data:
     data = {key: value for key, value in to_data(event).items() if key not in INCIDENTAL}
-    if isinstance(event, e.ToolExecutionEnd) and event.status == "cancelled":
+    if isinstance(event, ToolExecutionEnd) and event.status == "cancelled":
         cancelled.add(event.call_id)
         del data["result"]  # it says whether the tool itself had begun, which a stand-in never has
     elif event.type == "history_append" and _call_of(data) in cancelled:
         del data["message"]["text"]
-    elif isinstance(event, e.MessageUpdate) and event.kind == "tool_call":
+    elif isinstance(event, MessageUpdate) and event.kind == "tool_call":
         del data["delta"]  # `message_end` has the arguments, parsed
     elif event.type == "agent_end":
         del data["usage"]  # a tool that does not run calls no `add_usage`

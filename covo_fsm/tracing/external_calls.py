@@ -3,17 +3,13 @@
 import threading
 from abc import ABC, abstractmethod
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Protocol, Self
 
 from attrs import asdict, fields_dict
 
-from covo_fsm import Lifecycle, RunContext, Usage, UsageError, current_run
+from covo_fsm import AgentEvent, Lifecycle, RunContext, Usage, UsageError, current_run, status_of
 from covo_fsm._support.json import json_copy
-from covo_fsm.errors import describe
-from covo_fsm.hooks.chain import status_of
-
-if TYPE_CHECKING:
-    from covo_fsm.tracing.tracer import Tracer
+from covo_fsm.machine import describe
 
 LLM_CALL, TOOL_CALL = "covo_fsm.llm_call", "covo_fsm.tool_call"
 
@@ -52,8 +48,6 @@ class Recorder(ABC):
         error: BaseException | str | None = None,
     ) -> None:
         """Tell of a model call that has just ended. Its `usage` counts towards the run's."""
-        if not isinstance(usage, Usage | None):
-            raise UsageError(f"usage is a Usage, not {type(usage).__name__}")
         target, usage = self._target(), usage or Usage()
         data = _call(model, duration, error)
         target.emit(LLM_CALL, data | {"input": input, "output": output, "usage": asdict(usage)})
@@ -82,13 +76,21 @@ def _call(name: str, duration: float | None, error: BaseException | str | None) 
     return {"name": name, "duration": duration, "error": text}
 
 
+class _Tracer(Protocol):
+    """What a session needs of the tracer that made it."""
+
+    def __call__(self, event: AgentEvent) -> None: ...
+    def flush(self, run_id: str) -> None: ...
+    async def aflush(self, run_id: str) -> None: ...
+
+
 class TracingSession(Recorder):
     """A run with no turns, for work that no agent does. Any thread may use it.
 
     `with` or `async with` ends it, as failed if the block raises.
     """
 
-    def __init__(self, tracer: "Tracer", session_id: str | None) -> None:
+    def __init__(self, tracer: _Tracer, session_id: str | None) -> None:
         if not isinstance(session_id, str | None):
             raise UsageError(f"a session id is text, not {session_id!r:.60}")
         self.within = current_run()

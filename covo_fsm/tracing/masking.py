@@ -6,8 +6,9 @@ from hashlib import blake2b
 from typing import Any
 
 from covo_fsm import UsageError
+from covo_fsm._support.credentials import MASK
 from covo_fsm._support.json import dumps, json_copy
-from covo_fsm._support.redaction import MASK, Redactor
+from covo_fsm._support.redaction import Redactor
 
 Data = dict[str, Any]
 Redact = Callable[[Any], Any]
@@ -20,8 +21,9 @@ ENDINGS = ("A1" * 20 + ".A1A1A1", "?@")  # of a token, and of a password in a UR
 # The fields that hold what users, models and tools wrote. Ids, statuses and counts are not here.
 WRITTEN = frozenset(
     {"text", "thinking", "delta", "arguments", "data", "state", "error", "detail", "malformed"}
-    | {"name", "model", "url", "media_type", "decided_by", "aside", "decisions"}
+    | {"name", "model", "url", "media_type", "decided_by", "aside"}
 )
+IN_A_DECISION = frozenset({"arguments", "reason", "by"})
 NESTED = frozenset({"message", "messages", "result", "tool_calls", "content", "attachments"})
 
 

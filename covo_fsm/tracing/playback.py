@@ -8,11 +8,10 @@ from typing import Any, NoReturn
 from attrs import define, field
 
 import covo_fsm as covo
+from covo_fsm._support.credentials import MASK
 from covo_fsm._support.json import dumps, loads
-from covo_fsm._support.redaction import MASK
-from covo_fsm.model import Delta, Finish, ReplyItem
-from covo_fsm.tools import notes
-from covo_fsm.tools.examples import example
+from covo_fsm._support.schema import Schema, map_leaves
+from covo_fsm.providers import Delta, Finish, ReplyItem, example
 from covo_fsm.tracing.external_calls import LLM_CALL, usage_in
 from covo_fsm.tracing.recorded_run import RecordedRun
 
@@ -99,8 +98,8 @@ class ReplayProvider:
 
     async def stream(self, request: covo.ModelRequest) -> AsyncGenerator[ReplyItem, None]:
         """Play the next attempt."""
-        while self._attempts and self._attempts[0].purpose and not request.purpose:
-            self._attempts.popleft()  # an aside that this run has not asked this model for
+        if not request.purpose:
+            self._skip_asides()
         attempt = self._take(request.purpose)
         if attempt is None or (end := attempt.end) is None:
             raise covo.UsageError("the recording has no reply for this request")
@@ -123,6 +122,11 @@ class ReplayProvider:
             yield Delta("tool_call", "{}", 0, f"withheld-{end.seq}", "withheld")
         yield Finish("pause" if end.message.unfinished else "stop")
 
+    def _skip_asides(self) -> None:
+        """Pass over those that this run has not made, or has made with another model."""
+        while self._attempts and self._attempts[0].purpose:
+            self._attempts.popleft()
+
     def _take(self, purpose: str) -> _Attempt | None:
         is_next = self._attempts and self._attempts[0].purpose == purpose
         return self._attempts.popleft() if is_next else None
@@ -135,11 +139,19 @@ class DirectedProvider(ReplayProvider):
         self._run = run
         self._attempts = _attempts_of(run)
         self.rejection: covo.Deny | None = None  # of the latest reply, if that was withheld
-        self.expects_request = False
+        self._expects_request = False
+
+    def follow(self, event: covo.AgentEvent) -> None:
+        """Keep step with the new run."""
+        if isinstance(event, covo.TurnStart) and not event.turn.purpose:
+            self._skip_asides()  # now, since `name` is read before the request is made
+        elif isinstance(event, covo.MessageStart | covo.MessageEnd):
+            self._expects_request = isinstance(event, covo.MessageStart)
 
     def _take(self, purpose: str) -> _Attempt | None:
-        if not self.expects_request:
+        if not self._expects_request:
             raise covo.UsageError("a recording has only the loop's own requests to the model")
+        self._expects_request = False
         attempt, self.rejection = super()._take(purpose), None
         if attempt and attempt.end and attempt.withheld:
             self.rejection = rebuilt(attempt.end.error, covo.Deny)
@@ -160,26 +172,21 @@ def _with_stand_ins(update: covo.MessageUpdate, request: covo.ModelRequest) -> s
     if spec is None or MASK not in update.delta:
         return update.delta
     try:
-        return dumps(unmasked(loads(update.delta), spec.parameters, spec.parameters)).decode()
+        return dumps(unmasked(loads(update.delta), spec.parameters)).decode()
     except ValueError:  # it was not JSON the first time either
         return update.delta
 
 
-def unmasked(value: Any, schema: Any, root: dict[str, Any]) -> Any:
+def unmasked(arguments: Any, schema: Schema) -> Any:
     """Arguments with a stand-in for each mask that the schema would refuse, as for a number."""
-    if not isinstance(schema, dict):
-        return value
-    if isinstance(reference := schema.get("$ref"), str):
-        return unmasked(value, root.get("$defs", {}).get(reference.rpartition("/")[2]), root)
-    for option in schema.get("anyOf", ()):
-        if option != {"type": "null"}:
-            return unmasked(value, option, root)
-    if isinstance(value, dict):
-        known, other = schema.get("properties", {}), schema.get("additionalProperties")
-        return {key: unmasked(item, known.get(key, other), root) for key, item in value.items()}
-    if isinstance(value, list):
-        return [unmasked(item, schema.get("items"), root) for item in value]
-    return example(schema, MASK, root) if value == MASK else value
+
+    def stand_in(text: str, rules: list[Schema]) -> Any:
+        for rule in rules if text == MASK else ():
+            if rule.keys() & {"type", "enum", "const"} and rule.get("type") != "null":
+                return example(rule, MASK, schema)
+        return text
+
+    return map_leaves(arguments, schema, str, stand_in)
 
 
 class RecordedTools:
@@ -214,7 +221,9 @@ class RecordedTools:
         if end is None or end.result is None:
             raise covo.ToolError("The recording has no result for this call.")
         text = end.result.text
-        if context.approved and text.startswith(notes.EDITED):  # the engine will say that again
+        if context.approved and text.startswith(
+            covo.call_notes.EDITED
+        ):  # the engine will say that again
             text = text.partition("\n")[2]
         if end.status == "completed":
             return [text, *end.result.attachments] if end.result.attachments else text
@@ -222,8 +231,8 @@ class RecordedTools:
             await _be_stopped(self._run)
         if end.status == "denied":
             raise rebuilt(end.error, covo.Deny, text)
-        if text == notes.UNREADABLE:
+        if text == covo.call_notes.UNREADABLE:
             raise rebuilt(end.error, covo.UnfaithfulResult)
-        if text == notes.FAILED:
+        if text == covo.call_notes.FAILED:
             raise rebuilt(end.error, RuntimeError)
         raise rebuilt(end.error, covo.ToolError, text)

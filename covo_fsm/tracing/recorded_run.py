@@ -8,9 +8,7 @@ from attrs import field, frozen
 
 from covo_fsm import AgentEvent, AgentStart, InvalidFormat, Message, from_json
 from covo_fsm._support.json import dumps, loads
-from covo_fsm.machine.converter import structure
-from covo_fsm.machine.event_json import to_data
-from covo_fsm.machine.follow import TraceViolation, follow
+from covo_fsm.machine import TraceViolation, follow_trace, structure, to_data
 from covo_fsm.tracing.masking import Data
 
 
@@ -46,7 +44,9 @@ class RecordedRun:
         if any(getattr(event, "run_id", None) != events[0].run_id for event in events):
             raise InvalidFormat("a recorded run holds the events of one run, and nothing else")
         try:
-            legal = tuple(event for event, _, _ in follow(enumerate(events, 1), must_end=False))
+            legal = tuple(
+                event for event, _, _ in follow_trace(enumerate(events, 1), must_end=False)
+            )
         except TraceViolation as violation:
             raise InvalidFormat(str(violation)) from None
         return cls(

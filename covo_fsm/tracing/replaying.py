@@ -4,6 +4,7 @@ import copy
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from attrs import field, frozen
@@ -11,7 +12,6 @@ from attrs import field, frozen
 import covo_fsm as covo
 from covo_fsm._support.json import json_copy
 from covo_fsm.stores import MemoryStore
-from covo_fsm.tools import notes
 from covo_fsm.tracing.capture import Capture
 from covo_fsm.tracing.compare import Difference, first_difference
 from covo_fsm.tracing.masking import Masker, Redact
@@ -100,8 +100,7 @@ async def _enter(
         await agent.import_session(start.session_id, records_at_start(run, schemas))
         options = {"deps": deps, "session_id": start.session_id}
     if start.entry == "replace_history":
-        new = next((e.messages for e in run.events if isinstance(e, covo.HistoryReplace)), None)
-        await agent.replace_history(options["session_id"], lambda _: new, deps=deps)
+        await agent.replace_history(options["session_id"], partial(_edit, run), deps=deps)
         return
     if start.entry == "resume":
         options["decisions"] = {}  # they are on record
@@ -109,6 +108,20 @@ async def _enter(
         prompt = prompt or "(The prompt was never stored.)"
     handle = await agent.start(prompt, **options)
     await handle.result()
+
+
+async def _edit(run: RecordedRun, context: covo.RunContext[Any]) -> Sequence[covo.Message] | None:
+    """What the function given to `replace_history` did: its asides, and then its outcome."""
+    for event in run.events:
+        if isinstance(event, covo.TurnStart):
+            request = [covo.UserMessage("(The request was never stored.)")]
+            with suppress(covo.ProviderError):
+                await context.ask_model(request, purpose=event.turn.purpose)
+        elif isinstance(event, covo.HistoryReplace):
+            return event.messages
+        elif isinstance(event, covo.AgentEnd) and event.status == "failed":
+            raise ending(run)
+    return None
 
 
 class _Director(covo.BaseLifecycleHook[Any]):
@@ -133,9 +146,8 @@ class _Director(covo.BaseLifecycleHook[Any]):
         context = covo.current_run()
         assert context is not None
         self.events.append(event)
-        if event.type in ("message_start", "message_end"):
-            self.provider.expects_request = event.type == "message_start"
-        elif event.type == "turn_start":
+        self.provider.follow(event)
+        if event.type == "turn_start":
             self._turn += 1
         elif event.type == "agent_start":
             context.state.update(copy.deepcopy(self._run.state))
@@ -147,7 +159,6 @@ class _Director(covo.BaseLifecycleHook[Any]):
             context.stop(ending(self._run))
 
     async def check_response(self, context: covo.ModelContext[Any]) -> None:
-        self.provider.expects_request = False
         if self.provider.rejection:
             raise self.provider.rejection
 
@@ -182,4 +193,4 @@ def _steps_before_cancellation(run: RecordedRun) -> int | None:
 
 
 def _was_stopped(event: covo.AgentEvent) -> bool:
-    return isinstance(event, covo.ToolSkipped) and event.detail == notes.CANCELLED
+    return isinstance(event, covo.ToolSkipped) and event.detail == covo.call_notes.CANCELLED

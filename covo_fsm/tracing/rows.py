@@ -82,7 +82,8 @@ class Rows:
         )
 
     def _turn_start(self, event: Data) -> None:
-        self._turn += 1
+        if not event["turn"].purpose:
+            self._turn += 1
 
     def _message_start(self, event: Data) -> None:
         self._attempt = [*self._row(event, event["model"]), event["attempt"], None, 0, 0, 0, 0, 0]

@@ -17,10 +17,10 @@ from covo_fsm import (
     ToolExecutionStart,
     ToolResult,
     ToolSkipped,
+    call_notes,
 )
 from covo_fsm._support.json import loads
 from covo_fsm.sessions import CallRecord, HistoryRecord, OpenCall, Record, open_calls
-from covo_fsm.tools import notes
 from covo_fsm.tracing.playback import unmasked
 from covo_fsm.tracing.recorded_run import RecordedRun
 
@@ -31,7 +31,7 @@ def records_at_start(run: RecordedRun, schemas: Mapping[str, Any]) -> Iterator[R
     """The history, and each open call with its decision. A masked value gets a stand-in."""
 
     def valid(arguments: Any, name: str) -> Any:
-        return unmasked(arguments, schemas.get(name), schemas.get(name, {}))
+        return unmasked(arguments, schemas.get(name, {}))
 
     def runnable(call: ToolCall) -> ToolCall:
         return evolve(call, arguments=valid(call.arguments, call.name))
@@ -68,7 +68,7 @@ def _first_of_each_call(run: RecordedRun) -> tuple[dict[str, Beginning], dict[st
 
 def _was_in_doubt(beginning: Beginning, result: ToolResult | None) -> bool:
     has_started = isinstance(beginning, ToolExecutionStart)
-    return not has_started and result is not None and result.text == notes.UNKNOWN
+    return not has_started and result is not None and result.text == call_notes.UNKNOWN
 
 
 def _as_it_stood(
@@ -84,18 +84,18 @@ def _as_it_stood(
         return OpenCall(id, "pending", reason=beginning.detail)
     if result is None:
         return OpenCall(id, "held")
-    return OpenCall(id, "pending" if result.text == notes.SUPERSEDED else "waiting")
+    return OpenCall(id, "pending" if result.text == call_notes.SUPERSEDED else "waiting")
 
 
 def _decision_in_words(beginning: Beginning, result: ToolResult | None) -> Decision | None:
     """Traces from 0.1.0 have a decision only in what the model was told."""
     told, by = (result.text, result.decided_by) if result else ("", None)
-    if isinstance(beginning, ToolSkipped) and beginning.detail.startswith(notes.REJECTED):
-        return Reject(beginning.detail.removeprefix(notes.REJECTED).removeprefix(" "), by)
+    if isinstance(beginning, ToolSkipped) and beginning.detail.startswith(call_notes.REJECTED):
+        return Reject(beginning.detail.removeprefix(call_notes.REJECTED).removeprefix(" "), by)
     if result is None and not isinstance(beginning, ToolExecutionStart):
         return None
-    if not told.startswith(notes.EDITED):
+    if not told.startswith(call_notes.EDITED):
         return Approve(None, by)
     with suppress(ValueError):  # unless a mask has broken the JSON
-        return Approve(loads(told.partition("\n")[0].removeprefix(notes.EDITED)[:-1]), by)
+        return Approve(loads(told.partition("\n")[0].removeprefix(call_notes.EDITED)[:-1]), by)
     return Approve(getattr(beginning, "arguments", None), by)

@@ -26,7 +26,7 @@ from covo_fsm._support.log import logger
 from covo_fsm._support.process import ExitStage, PerProcess, at_exit
 from covo_fsm._support.sqlite import Database
 from covo_fsm._support.worker import Worker
-from covo_fsm.errors import describe
+from covo_fsm.machine import describe
 from covo_fsm.tracing.external_calls import Recorder, TracingSession, open_session
 from covo_fsm.tracing.masking import Masker, Redact
 from covo_fsm.tracing.tables import DEFAULT_PATH, TRACES

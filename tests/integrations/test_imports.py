@@ -24,3 +24,11 @@ def test_the_core_loads_no_optional_library():
 def test_a_missing_library_says_which_extra_to_install(extra, library):
     code = f"import sys; sys.modules[{library!r}] = None; import covo_fsm.integrations.{extra}"
     assert f"covo-fsm[{extra}]" in python(code).stderr
+
+
+def test_a_protocol_is_loaded_only_for_a_provider_that_speaks_it():
+    show = "print(*(name for name in sys.modules if name.startswith('covo_fsm.providers.')))"
+    code = f"import sys, covo_fsm; {show}; covo_fsm.Agent('gemini:m'); {show}"
+    before, after = python(code).stdout.replace("covo_fsm.providers.", "").splitlines()
+    assert before == "names"
+    assert "gemini" in after and "openai" not in after and "anthropic" not in after

@@ -47,7 +47,7 @@ async def test_each_of_overlapping_requests_masks_its_own_key():
     async with httpx.AsyncClient(transport=httpx.MockTransport(echo)) as client:
         agent = Agent(OpenAIChat("m", api_key=async_keys(), http_client=client))
         errors = await asyncio.gather(*(agent.run("hi") for _ in range(3)), return_exceptions=True)
-    assert [error.message for error in errors] == ["Bearer [redacted]"] * 3
+    assert [error.message for error in errors] == ["Bearer [REDACTED]"] * 3
 
 
 def failing():

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from decimal import Decimal
 
 import pytest
 
@@ -347,3 +348,40 @@ async def test_a_typed_output_may_look_like_a_call():
 
     _, model = DIALECTS["openai-chat"].serving(CALL)
     assert (await Agent(model, tools=[add], output_type=Plan).run("hi")).output == Plan("add", ONE)
+
+
+@each_protocol
+@streamed_or_not
+@pytest.mark.parametrize("digits", ["12345678901234567890.123456789", "19.90"])
+@pytest.mark.parametrize("note", ["plain", "half of \ud83d"])
+async def test_a_decimal_keeps_its_digits_in_text_and_in_an_object(name, stream, digits, note):
+    got = []
+
+    def pay(amount: Decimal, rate: float, note: str) -> None:
+        got.append((str(amount), rate, type(rate)))
+
+    calls = (("c", "pay", {"amount": 7.25, "rate": 0.5, "note": "NOTE"}),)
+    events, whole = DIALECTS[name].write(Say(calls=calls, piece_size=99))
+    body = written(name, events, whole, stream).replace(b"7.25", digits.encode())
+    body = body.replace(b"NOTE", json.dumps(note)[1:-1].encode())
+    _, model = DIALECTS[name].serving(body, "ok", stream=stream)
+    await Agent(model, tools=[pay]).run("hi")
+    assert got == [(digits, 0.5, float)]
+
+
+@pytest.mark.parametrize("kind", ["tool_use", "server_tool_use"])
+async def test_a_bare_newline_in_anthropics_partial_json_is_read(kind):
+    def note(text: str) -> None: ...
+
+    calls = (("c", "note", {"text": "a~b"}),)
+    events, _ = DIALECTS["anthropic"].write(Say("Noted", calls))
+    body = written("anthropic", events, None, True).replace(b"~", rb"\n")
+    body = body.replace(b'"tool_use"', b'"%b"' % kind.encode())
+    _, model = DIALECTS["anthropic"].serving(body, "ok")
+    reply = (await Agent(model, tools=[note]).run("hi")).messages[1]
+    read = (
+        reply.tool_calls[0].arguments
+        if reply.tool_calls
+        else reply.native.data[1]["block"]["input"]
+    )
+    assert read == {"text": "a\nb"}

@@ -120,6 +120,11 @@ async def test_a_bad_request_within_a_stream_is_not_retried(code):
     ("message", "fix"),
     [
         ("Function tools with reasoning_effort are not supported for gpt-5.6", "OpenAIResponses"),
+        ("Function tools with reasoning_effort are not supported", "openai-responses:"),
+        ("Your organization must be verified to generate reasoning summaries.", '"summary": None'),
+        ("Schema is too complex for compilation.", "simplify output_type"),
+        ("The compiled grammar is too large.", "simplify output_type"),
+        ("function_declarations[0].name: Invalid function name.", "with a letter"),
         ("This model is only supported in v1/responses", "OpenAIResponses"),
         ("'max_tokens' is not supported. Use 'max_completion_tokens' instead.", "vendor="),
         ("Unsupported value: 'temperature' does not support 0.2", "leave temperature"),

@@ -241,3 +241,22 @@ def test_a_remote_ref_is_refused_and_never_fetched(schema):
 def test_a_broken_raw_schema_is_refused_at_once(schema, message):
     with pytest.raises(UsageError, match=f"tool 'raw': .*{message}"):
         raw(schema)
+
+
+def referring_to(ref):
+    pair = {"type": "array", "items": [{"type": "integer"}, {"type": "string"}]}
+    schema = {"$schema": "http://json-schema.org/draft-07/schema#", "type": "object"}
+    return Tool("t", "", schema | {"properties": {"a": pair, "b": {"$ref": ref}}}, lambda **_: 0)
+
+
+def test_a_reference_into_a_tuple_of_draft_7_is_followed():
+    made = referring_to("#/properties/a/items/0")
+    assert made.parse({"b": 1})[0] == {"b": 1}
+    with pytest.raises(InvalidArguments, match="integer"):
+        made.parse({"b": "one"})
+
+
+@pytest.mark.parametrize("end", ["items", "items/2", "items/x", "type/0", "type/x", "items/0/type"])
+def test_a_reference_that_misses_a_schema_is_refused(end):
+    with pytest.raises(UsageError, match=r"\$ref"):
+        referring_to(f"#/properties/a/{end}")

@@ -11,6 +11,7 @@ from covo_fsm import (
     Agent,
     Approve,
     AssistantMessage,
+    ContextOverflow,
     CovoError,
     Deny,
     Image,
@@ -27,12 +28,12 @@ from covo_fsm import (
     current_run,
     tool,
 )
-from covo_fsm.policies import Redactor
+from covo_fsm.policies import CompactionHook, Redactor, Summarise
 from covo_fsm.providers import Finish
 from covo_fsm.testing import ScriptedProvider, call, use_model
 from covo_fsm.testing.strategies import model_scripts
 from covo_fsm.tracing import RecordedRun, ReplayProvider, Tracer, replay
-from tests.support import add, outline, record
+from tests.support import ROOT, add, outline, record
 from tests.tracing.conftest import Bench
 
 KEY = "sk-abcdefghijklmnopqrstuvwx"
@@ -355,3 +356,66 @@ def test_a_file_that_is_no_export_is_refused(tmp_path, text):
     (tmp_path / "run.jsonl").write_text(text)
     with pytest.raises(InvalidFormat, match=r"run\.jsonl"):
         RecordedRun.read(tmp_path / "run.jsonl")
+
+
+@pytest.mark.parametrize("call_id", ["c1", "the_token", KEY[:11]])
+async def test_decisions_are_recorded_masked_and_replayed(db, call_id):
+    calls = [ToolCall(id, "pay", {"amount": 5}) for id in (call_id, "other")]
+    agent = db.agent([calls, "Done"], **parts())
+    await agent.run("Go", session_id="s")
+    edit = Approve({"amount": 1, "pin_token": 987654321987}, by=f"ann {KEY}")
+    await agent.resume("s", {call_id: edit, "other": Reject(f"not with {KEY}")})
+    resumed = db.runs()[1]
+    assert resumed.events[0].decisions == {
+        call_id: Approve({"amount": 1, "pin_token": "[REDACTED]"}, by="ann [REDACTED]"),
+        "other": Reject("not with [REDACTED]"),
+    }
+    assert KEY.encode() not in db.bytes() and b"987654321987" not in db.bytes()
+    await replays_the_same(db)
+    (await replay(resumed, agent, run_tools=True)).assert_same()
+    assert RAN == ["pay"]
+
+
+async def test_the_runs_in_a_version_1_file_replay(db):
+    db.path.write_bytes((ROOT / "tests/fixtures/traces-v1.sqlite").read_bytes())
+    first, second = db.runs()
+    for run in (first, second):
+        (await replay(run, Agent(tools=[add]))).assert_same()
+
+
+def compacting(writer=None):
+    return CompactionHook(Summarise(writer), max_tokens=60, keep_tokens=10)
+
+
+@pytest.mark.parametrize("summary", ["They spoke.", ProviderError("down")])
+@pytest.mark.parametrize("has_own_model", [False, True])
+async def test_a_run_with_compaction_replays(db, summary, has_own_model):
+    def hooks():
+        writer = ScriptedProvider([summary])
+        writer.name = "small"
+        return [compacting(writer if has_own_model else None)]
+
+    script = ["word " * 100, *[summary] * (not has_own_model), call("add", a=1, b=2), "3"]
+    agent = db.agent(script, tools=[add], hooks=hooks())
+    await agent.run("Talk", session_id="s")
+    assert (await agent.run("Add", session_id="s")).output == "3"
+    run = db.runs()[1]
+    assert [e.turn.purpose for e in run.events if e.type == "turn_start"] == ["summary", "", ""]
+    assert db.sql("SELECT turns FROM runs WHERE run_id = ?", run.run_id) == [(2,)]
+    (await replay(run, Agent(tools=[add], hooks=hooks()))).assert_same()
+    assert (await Agent(ReplayProvider(run), tools=[add]).run("Add")).output == "3"
+
+
+async def test_a_compaction_after_an_overflow_and_one_on_demand_replay(db):
+    hook = CompactionHook(keep_tokens=10)
+    script = ["word " * 100, ContextOverflow("full"), "They spoke.", "word " * 100]
+    agent = db.agent([*script, ProviderError("down"), "Again."], hooks=[hook])
+    for prompt in ("Talk", "More"):
+        await agent.run(prompt, session_id="s")
+    with pytest.raises(ProviderError):
+        await hook.compact(agent, "s")
+    await hook.compact(agent, "s")
+    runs = db.runs()
+    assert [sum(e.type == "history_replace" for e in run.events) for run in runs] == [0, 1, 0, 1]
+    for run in runs:
+        (await replay(run, agent)).assert_same()

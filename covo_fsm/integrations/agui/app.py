@@ -2,9 +2,9 @@
 
 import asyncio
 from collections.abc import Callable, Collection
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
-from ag_ui.core import RunErrorEvent
+from ag_ui.core import CustomEvent, RunErrorEvent
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -16,14 +16,17 @@ from covo_fsm import Agent, AgentStart, SessionBusy, SessionView, UsageError, pu
 from covo_fsm.integrations.agui.broadcast import Broadcast
 from covo_fsm.integrations.agui.inbound import (
     Authenticate,
+    Caller,
     RunInput,
     ThreadInput,
     identify,
     read_body,
 )
 from covo_fsm.integrations.agui.listener import Listener
-from covo_fsm.integrations.agui.outbound import Disclosure, Ending, ending_of
+from covo_fsm.integrations.agui.outbound import Disclosure, Ending, encode, ending_of
 from covo_fsm.integrations.agui.repeats import Fresh, classify
+
+Body = TypeVar("Body", RunInput, ThreadInput)
 
 # The second keeps nginx from holding the stream back.
 STREAM_HEADERS = {"Cache-Control": "no-store, no-transform", "X-Accel-Buffering": "no"}
@@ -70,8 +73,7 @@ class AGUIApp:
         await self._app(scope, receive, send)
 
     async def _run(self, request: Request) -> Response:
-        caller = await identify(request, self._authenticate)
-        body = await read_body(request, RunInput, self._max_body_bytes)
+        caller, body = await self._read(request, RunInput)
         session = caller.session_of(body.thread_id)
         listener = Listener(body.thread_id, body.run_id)
         thread, live = await self._look(session)
@@ -80,24 +82,26 @@ class AGUIApp:
             live = await self._start(session, thread, caller.deps, asked)
         elif not live and asked.latest and _is_unfinished(thread):
             live = await self._start(session, thread, caller.deps, None)
-        return self._respond(listener, live or thread)
+        return await self._respond(listener, live or thread, session, caller.deps)
 
     async def _connect(self, request: Request) -> Response:
-        session, body = await self._named_thread(request)
+        caller, body = await self._read(request, ThreadInput)
+        session = caller.session_of(body.thread_id)
+        listener = Listener(body.thread_id, body.run_id)
         thread, live = await self._look(session)
-        return self._respond(Listener(body.thread_id, body.run_id), live or thread)
+        return await self._respond(listener, live or thread, session, caller.deps)
 
     async def _cancel(self, request: Request) -> Response:
-        session, _ = await self._named_thread(request)
+        caller, body = await self._read(request, ThreadInput)
+        session = caller.session_of(body.thread_id)
         if session not in self._under_way:
             raise HTTPException(404, "this thread has no run in progress in this process")
         self._under_way[session].run.cancel()
         return Response(status_code=202)
 
-    async def _named_thread(self, request: Request) -> tuple[str, ThreadInput]:
+    async def _read(self, request: Request, shape: type[Body]) -> tuple[Caller, Body]:
         caller = await identify(request, self._authenticate)
-        body = await read_body(request, ThreadInput, self._max_body_bytes)
-        return caller.session_of(body.thread_id), body
+        return caller, await read_body(request, shape, self._max_body_bytes)
 
     async def _look(self, session: str) -> tuple[SessionView, Broadcast | None]:
         """A run that ends during the read leaves it half done, so then it is made again."""
@@ -141,12 +145,16 @@ class AGUIApp:
                 del self._under_way[session]
             live.close(ending)
 
-    def _respond(self, listener: Listener, source: Broadcast | SessionView) -> Response:
+    async def _respond(
+        self, listener: Listener, source: Broadcast | SessionView, session: str, deps: Any
+    ) -> Response:
         if isinstance(source, Broadcast):
             source.add(listener)
         else:
             listener.send(self._shown.conversation(source))
             listener.send(self._shown.state("idle", source.state))
+            for snapshot in await self._agent.snapshots(session, deps=deps):
+                listener.send(encode(CustomEvent(name=snapshot.name, value=snapshot.data)))
             listener.end(ending_of(source.messages, source.pending))
         return StreamingResponse(
             listener.body(self._keep_alive), headers=STREAM_HEADERS, media_type="text/event-stream"

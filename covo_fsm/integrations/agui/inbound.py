@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
 from covo_fsm import Approve, Deny, Reject, UsageError
+from covo_fsm._support.callbacks import awaited
 
 MAX_ID = 256
 
@@ -98,11 +99,9 @@ async def identify(request: Request, authenticate: Authenticate) -> Caller:
     """Ask the application who this is. A sync function may block, so it gets a thread."""
     try:
         if inspect.iscoroutinefunction(authenticate):
-            caller: object = authenticate(request)
+            caller: object = await authenticate(request)
         else:
-            caller = await run_in_threadpool(authenticate, request)
-        if inspect.isawaitable(caller):
-            caller = await caller
+            caller = await awaited(await run_in_threadpool(authenticate, request))
     except Deny as denial:
         raise HTTPException(403, denial.reason) from None
     if caller is None:

@@ -20,7 +20,7 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError
 from opentelemetry import context as tracing
 
 from covo_fsm import ToolError, ToolTimeout
-from covo_fsm._support.process import ExitStage, at_exit
+from covo_fsm._support.process import ExitStage, PerProcess, at_exit
 from covo_fsm.integrations.mcp.listing import Listed, Listing
 from covo_fsm.integrations.mcp.transports import (
     THREAD_NAME,
@@ -38,7 +38,7 @@ LOST = "The connection to the tool's server was lost: outcome unknown. It may ha
 
 T = TypeVar("T")
 
-_open: set["Connection"] = set()
+_open: PerProcess[set["Connection"]] = PerProcess(set)
 
 
 class Connection:
@@ -60,7 +60,7 @@ class Connection:
             future.set_running_or_notify_cancel()  # so that a waiter's cancellation leaves it alone
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._main, name=THREAD_NAME, daemon=True)
-        _open.add(self)
+        _open.value.add(self)
         self._thread.start()
 
     @property
@@ -158,7 +158,7 @@ class Connection:
             if not self._listed.done():
                 message = f"cannot connect to the MCP server {self._server!r}: {why}"
                 self._listed.set_exception(MCPConnectionError(message))
-            _open.discard(self)
+            _open.value.discard(self)
             self._ended.set_result(None)
 
     async def _own(self) -> None:
@@ -237,7 +237,7 @@ class Connection:
 
 @at_exit(ExitStage.CONNECTIONS)
 def _close_all() -> None:
-    connections = list(_open)
+    connections = list(_open.value)
     for connection in connections:
         connection.close()
     for connection in connections:

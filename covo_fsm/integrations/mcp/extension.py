@@ -37,13 +37,13 @@ class MCPTools:
     ) -> None:
         if not isinstance(server, Stdio | Http):
             raise UsageError("server is Stdio([program, ...]) or Http(url)")
-        if not isinstance(prefix, str) or not TOOL_NAME.fullmatch(prefix or "_"):
+        if not TOOL_NAME.fullmatch(prefix or "_"):
             raise UsageError(f"prefix is made of letters, digits, _ and -, not {prefix!r}")
-        if isinstance(include, str) or not isinstance(include, Iterable | None):
+        if isinstance(include, str):
             raise UsageError("include is a list of the server's tool names")
-        if not isinstance(trust_hints, bool):
+        if not isinstance(trust_hints, bool):  # "false" would count as true
             raise UsageError(f"trust_hints is True or False, not {trust_hints!r}")
-        if not (isinstance(connect_timeout, int | float) and connect_timeout > 0):
+        if not connect_timeout > 0:
             raise UsageError(f"connect_timeout is seconds above 0, not {connect_timeout!r}")
         self._overrides = dict(overrides or {})
         for given in (options, *self._overrides.values()):  # a mistake shows before any server runs

@@ -17,13 +17,13 @@ from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
 
 from covo_fsm import CovoError, UsageError
 from covo_fsm._support.callbacks import Source, fresh
+from covo_fsm._support.credentials import checked_headers, without_secrets
 from covo_fsm._support.log import log
-from covo_fsm._support.redaction import MASK
 from covo_fsm.integrations.mcp.child import MAX_REPLY_BYTES, TOO_LARGE, child_streams
 
 THREAD_NAME = "covo-fsm-mcp"
 HTTP_TIMEOUT = httpx2.Timeout(30, read=None)  # each call has a timeout of its own
-SHORTEST_SECRET = 6  # masking a value such as "1" or "true" would only garble the text
+SHORTEST_SECRET = 6
 MAX_SECRETS = 1000  # of those that a function has given, the newest are remembered
 
 call_headers: ContextVar[dict[str, str]] = ContextVar("covo_fsm_mcp_headers")
@@ -35,30 +35,6 @@ class MCPConnectionError(CovoError):
 
 class Refused(httpx2.RequestError):
     """A server turned a request away before it acted on it."""
-
-
-def _texts(given: Mapping[str, str] | None, what: str) -> dict[str, str]:
-    if not isinstance(given, Mapping | None):
-        raise UsageError(f"{what} maps names to text")
-    for name, value in (given or {}).items():
-        if not isinstance(name, str) or not isinstance(value, str):
-            raise UsageError(f"{what}[{name!r}] must be text, not {type(value).__name__}")
-    return dict(given or {})
-
-
-def _headers(given: Mapping[str, str] | None) -> dict[str, str]:
-    headers = {name: text.strip() for name, text in _texts(given, "headers").items()}
-    for name, value in headers.items():
-        if not (name + value).isascii() or not (name + value).isprintable():
-            raise UsageError(f"headers[{name!r}] has a line break or a non-ASCII character")
-    return headers
-
-
-def _without(secrets: list[str], text: str) -> str:
-    for secret in sorted(secrets, key=len, reverse=True):
-        if len(secret) >= SHORTEST_SECRET:
-            text = text.replace(secret, MASK)
-    return text
 
 
 class Stdio:
@@ -77,15 +53,18 @@ class Stdio:
         listed = isinstance(command, list | tuple) and command
         if not listed or not all(isinstance(word, str | os.PathLike) for word in command):
             raise UsageError('command is a list of words, such as ["python", "server.py"]')
+        self._env = dict(env or {})
+        for name, value in self._env.items():
+            if not isinstance(name, str) or not isinstance(value, str):
+                raise UsageError(f"env[{name!r}] must be text, not {type(value).__name__}")
         self._command = [os.fspath(word) for word in command]
-        self._env = _texts(env, "env")
         self._cwd = os.fspath(cwd) if cwd else None
 
     def __repr__(self) -> str:
         return f"Stdio({self._command[0]!r})"  # arguments may hold keys
 
     def _masked(self, text: str) -> str:
-        return _without(list(self._env.values()), text)
+        return without_secrets(text, self._env.values(), SHORTEST_SECRET)
 
     async def _ask_headers(self, _timeout: float) -> dict[str, str]:
         return {}
@@ -109,7 +88,7 @@ class Http:
         if self._url.scheme not in ("http", "https") or not self._url.host or self._url.userinfo:
             raise UsageError("url is like https://example.com/mcp, with no user or password")
         self._headers: Source[Mapping[str, str]] = (
-            headers if callable(headers) else _headers(headers)
+            headers if callable(headers) else checked_headers(headers)
         )
         self._latest: dict[str, str] = {}  # for the requests that are part of no call
         self._secrets: deque[str] = deque(maxlen=MAX_SECRETS)
@@ -119,13 +98,13 @@ class Http:
 
     def _masked(self, text: str) -> str:
         query = [value for _, value in parse_qsl(self._url.query.decode())]
-        return _without([*self._secrets, *query], text)
+        return without_secrets(text, [*self._secrets, *query], SHORTEST_SECRET)
 
     async def _ask_headers(self, timeout: float) -> dict[str, str]:
         """For the caller's loop, not the connection's: an async function may be bound to it."""
         try:
             async with asyncio.timeout(timeout):
-                headers = _headers(await fresh(self._headers))
+                headers = checked_headers(await fresh(self._headers))
         except Exception as error:  # its text is not for the model
             log.error("could not get the headers for %r", self, exc_info=error)
             why = error if isinstance(error, UsageError) else type(error).__name__
@@ -137,7 +116,7 @@ class Http:
 
     def _add_headers(self, request: httpx2.Request) -> httpx2.Request:
         for name, value in call_headers.get(self._latest).items():
-            if name.lower() not in ("accept", "content-type"):  # these are the protocol's
+            if name not in ("accept", "content-type"):  # these are the protocol's
                 request.headers[name] = value
         return request
 

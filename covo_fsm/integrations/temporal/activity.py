@@ -1,7 +1,6 @@
 """The activity: it takes a session as far as it can go, from wherever its journal stands."""
 
 import asyncio
-import inspect
 from collections.abc import Awaitable, Callable
 from datetime import timedelta
 from functools import partial
@@ -24,6 +23,7 @@ from covo_fsm import (
     StoreError,
     UsageError,
 )
+from covo_fsm._support.callbacks import awaited
 from covo_fsm._support.log import log
 from covo_fsm.integrations.temporal import prompts
 from covo_fsm.integrations.temporal.workflow import ACTIVITY, Step, Verdict, Waiting
@@ -94,9 +94,7 @@ async def _advance(
 ) -> list[Waiting]:
     """An earlier attempt may still be alive, and may do the work between any two awaits here."""
     session_id = step.session_id
-    deps = make_deps(session_id) if make_deps else None
-    if inspect.isawaitable(deps):
-        deps = await deps
+    deps = await awaited(make_deps(session_id)) if make_deps else None
     resume = partial(_when_free, agent.resume, session_id, deps=deps)
     if step.prompt_id is not None:
         queued = await prompts.queued(agent, step.prompt_id)  # first: it is deleted once taken

@@ -7,10 +7,9 @@ from typing import Any
 from temporalio.client import Client, WorkflowHandle
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
-from covo_fsm import Agent, SessionBusy, StoreError, UsageError, UserMessage
+from covo_fsm import Agent, Prompt, SessionBusy, StoreError, UsageError, UserMessage
 from covo_fsm.integrations.temporal import prompts
 from covo_fsm.integrations.temporal.workflow import AgentWorkflow, Job, Outcome
-from covo_fsm.messages import Prompt
 
 
 def _workflow_id(session_id: str) -> str:

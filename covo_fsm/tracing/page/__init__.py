@@ -8,11 +8,10 @@ from string import Template
 
 from attrs import evolve
 
+from covo_fsm import AgentEvent, UsageError
 from covo_fsm._support.json import dumps
-from covo_fsm.diagrams.graph import Move, build_graph
-from covo_fsm.errors import UsageError
-from covo_fsm.machine.events import AgentEvent
-from covo_fsm.machine.follow import follow
+from covo_fsm.diagrams import Move, build_graph
+from covo_fsm.machine import follow_trace
 from covo_fsm.tracing.page.graph import draw
 from covo_fsm.tracing.page.timeline import Timeline
 
@@ -43,9 +42,9 @@ def _moves(events: Sequence[AgentEvent]) -> list[Move]:
     events = [e for e in events if e.type != "custom" or e.seq is not None]  # no snapshots
     if (runs := len({event.run_id for event in events})) != 1:
         raise UsageError(f"a trace page shows the events of one run, not of {runs}")
-    # Merged updates leave gaps in `seq`, which `follow` would refuse.
+    # Merged updates leave gaps in `seq`, which `follow_trace` would refuse.
     gapless = (e if e.seq == seq else evolve(e, seq=seq) for seq, e in enumerate(events))
-    path = follow(enumerate(gapless, 1), must_end=False)
+    path = follow_trace(enumerate(gapless, 1), must_end=False)
     return [(event, source, dest) for event, (_, source, dest) in zip(events, path, strict=True)]
 
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from html import escape
 from typing import NamedTuple
 
-from covo_fsm.diagrams.graph import ASIDES, Arrow, Box, Graph
-from covo_fsm.machine.table import SILENT
+from covo_fsm.diagrams import ASIDES, Arrow, Box, Graph
+from covo_fsm.machine import SILENT
 
 HALF_WIDTH, HEAD, LINE, GAP, LANE, CORNER, MARGIN = 80, 30, 17, 38, 22, 8, 6
 LEFT, RIGHT = -1, 1

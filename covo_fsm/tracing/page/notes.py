@@ -5,10 +5,27 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
+from covo_fsm import (
+    AgentEvent,
+    Custom,
+    File,
+    HistoryAppend,
+    HistoryReplace,
+    Image,
+    Message,
+    MessageEnd,
+    MessageUpdate,
+    ToolCall,
+    ToolExecutionEnd,
+    ToolExecutionStart,
+    ToolExecutionUpdate,
+    ToolResult,
+    ToolSkipped,
+    Usage,
+)
 from covo_fsm._support.json import dumps
 from covo_fsm._support.terminal import printable
-from covo_fsm.machine import events
-from covo_fsm.messages import Attachment, Message, ToolCall, ToolResult, Usage
+from covo_fsm.machine import Closing
 from covo_fsm.tracing.external_calls import LLM_CALL, TOOL_CALL
 
 LONGEST_LABEL = 200
@@ -57,33 +74,35 @@ def call_note(title: str, call: ToolCall) -> Note:
     return data_note(title, call.arguments)
 
 
-def event_notes(event: events.AgentEvent) -> Iterator[Note]:
+def event_notes(event: AgentEvent) -> Iterator[Note]:
     """All the text that an event carries."""
-    if isinstance(event, events.Closing) and event.error:
+    if isinstance(event, Closing) and event.error:
         yield Note("Error", event.error, "error")
     match event:
-        case events.MessageUpdate():
+        case MessageUpdate():
             yield Note(f"Delta: {event.kind}", event.delta, "code")
-        case events.MessageEnd() | events.HistoryAppend():
+        case MessageEnd() if event.aside:
+            yield Note("Aside", event.aside)
+        case MessageEnd() | HistoryAppend():
             yield from _message_notes(event.message)
-        case events.HistoryReplace():
+        case HistoryReplace():
             for message in event.messages:
                 yield from _message_notes(message)
-        case events.ToolExecutionStart():
+        case ToolExecutionStart():
             yield data_note("Arguments", event.arguments)
-        case events.ToolExecutionUpdate():
+        case ToolExecutionUpdate():
             yield data_note("Progress", event.data)
-        case events.ToolExecutionEnd(result=ToolResult() as result):
+        case ToolExecutionEnd(result=ToolResult() as result):
             yield from _message_notes(result)
-        case events.ToolSkipped():
+        case ToolSkipped():
             yield Note("Reason", event.detail or event.reason)
-        case events.Custom(data=dict() as call) if event.name in (LLM_CALL, TOOL_CALL):
+        case Custom(data=dict() as call) if event.name in (LLM_CALL, TOOL_CALL):
             if call.get("error") is not None:
                 yield Note("Error", str(call["error"]), "error")
             for key in ("input", "output", "arguments", "result"):
                 if call.get(key) is not None:
                     yield data_note(key.title(), call[key])
-        case events.Custom():
+        case Custom():
             yield data_note("Data", event.data)
 
 
@@ -104,6 +123,6 @@ def _message_notes(message: Message) -> Iterator[Note]:
         yield from (call_note(f"Call: {call.name}", call) for call in message.tool_calls)
 
 
-def _attachment_note(part: Attachment) -> Note:
+def _attachment_note(part: Image | File) -> Note:
     source = part.url or f"{len(part.data or b''):,} bytes"
     return Note(part.kind.title(), ", ".join(filter(None, [part.name, part.media_type, source])))

@@ -6,26 +6,30 @@ from typing import Any, Literal
 
 from attrs import Factory, define
 
-from covo_fsm.diagrams.graph import Move
-from covo_fsm.machine.events import (
+from covo_fsm import (
     AgentEnd,
     AgentEvent,
     AgentStart,
-    Closing,
+    AssistantMessage,
     Custom,
     HistoryAppend,
     HistoryReplace,
     MessageEnd,
     MessageStart,
     MessageUpdate,
+    ToolCall,
     ToolExecutionEnd,
     ToolExecutionStart,
     ToolExecutionUpdate,
+    ToolResult,
     ToolSkipped,
     TurnEnd,
     TurnStart,
+    Usage,
+    UserMessage,
 )
-from covo_fsm.messages import NO_USAGE, AssistantMessage, ToolCall, ToolResult, UserMessage
+from covo_fsm.diagrams import Move
+from covo_fsm.machine import Closing
 from covo_fsm.tracing.external_calls import LLM_CALL, TOOL_CALL, usage_in
 from covo_fsm.tracing.page.notes import (
     LONGEST_LABEL,
@@ -63,7 +67,7 @@ class Timeline:
     def __init__(self, moves: Sequence[Move]) -> None:
         self._began = moves[0][0].timestamp
         self._now = 0.0
-        self._usage = NO_USAGE
+        self._usage = Usage()
         self._spans: list[Span] = []
         self._steps: list[dict[str, Any]] = []
         self._notes: dict[Note, int] = {}  # a result is in two events, and in the file once
@@ -73,6 +77,7 @@ class Timeline:
         self._reply: Span | None = None
         self._updates: list[MessageUpdate] = []
         self._answer = ""
+        self._is_aside = False
         for event, source, dest in moves:
             self._now = max(self._now, round(event.timestamp - self._began, 6))  # clocks jump
             notes = self._keep(event_notes(event))
@@ -102,9 +107,10 @@ class Timeline:
                 }
                 return self._enter("run", "run", facts | {"Parent run": event.parent_run_id})
             case TurnStart():
+                self._is_aside = bool(event.turn.purpose)
                 self._waiting = {id: ToolCall(id) for id in event.turn.open_calls}
                 facts = {"Takes up": ", ".join(event.turn.open_calls)}
-                return self._enter("turn", f"turn {event.turn.number}", facts)
+                return self._enter("turn", event.turn.purpose or f"turn {event.turn.number}", facts)
             case MessageStart():
                 self._updates = []
                 facts = {"Model": event.model, "Attempt": str(event.attempt)}
@@ -134,7 +140,7 @@ class Timeline:
             case TurnEnd():
                 return self._close(self._scopes.pop(), event, notes)
             case AgentEnd():
-                if event.usage != NO_USAGE:  # a loop of the user's own may give no total
+                if event.usage != Usage():  # a loop of the user's own may give no total
                     self._usage = event.usage
                 if event.status == "completed" and self._answer:
                     notes = notes + self._keep([Note("Text", self._answer)])
@@ -157,9 +163,9 @@ class Timeline:
     def _end_message(self, event: MessageEnd, notes: list[int]) -> Span:
         span = self._reply = self._close(self._scopes.pop(), event, notes)
         span.facts |= usage_facts(event.usage)
-        span.preview = _preview(event.message.text)
+        span.preview = _preview(event.aside or event.message.text)
         self._usage += event.usage
-        if event.status == "completed":
+        if event.status == "completed" and not self._is_aside:
             self._answer = event.message.text
             self._waiting = {call.id: call for call in event.message.tool_calls}
             self._scopes[-1].notes += notes
