@@ -8,19 +8,10 @@ from urllib.parse import quote
 
 from covo_fsm._support.json import dumps
 from covo_fsm.errors import UnsupportedContent
-from covo_fsm.messages import (
-    AssistantMessage,
-    Image,
-    Message,
-    Part,
-    ToolCall,
-    UserMessage,
-)
+from covo_fsm.messages import AssistantMessage, Image, Message, Part, ToolCall, UserMessage
 from covo_fsm.model import ModelRequest, ModelSettings, ToolSpec
 from covo_fsm.providers import schemas
-from covo_fsm.providers.anthropic_reader import (
-    AnthropicReader,
-)
+from covo_fsm.providers.anthropic_reader import AnthropicReader
 from covo_fsm.providers.http import HttpProvider
 from covo_fsm.providers.layout import Block, laid_out
 from covo_fsm.providers.wire import (

@@ -10,23 +10,10 @@ from covo_fsm._support.json import dumps
 from covo_fsm.messages import AssistantMessage, Message, Part, ToolCall, UserMessage
 from covo_fsm.model import ModelRequest, ToolSpec
 from covo_fsm.providers import schemas
-from covo_fsm.providers.gemini_reader import (
-    SIGNATURE,
-    GeminiReader,
-)
+from covo_fsm.providers.gemini_reader import SIGNATURE, GeminiReader
 from covo_fsm.providers.http import HttpProvider
-from covo_fsm.providers.layout import (
-    Block,
-    laid_out,
-)
-from covo_fsm.providers.wire import (
-    Wire,
-    array,
-    by_role,
-    fitting_name,
-    present,
-    spliced,
-)
+from covo_fsm.providers.layout import Block, laid_out
+from covo_fsm.providers.wire import Wire, array, by_role, fitting_name, present, spliced
 
 # Gemini 3 refuses a call with no signature. It takes this one for a call that it did not make.
 FOREIGN_SIGNATURE = b64encode(b"context_engineering_is_the_way_to_go").decode()

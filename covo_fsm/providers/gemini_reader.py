@@ -8,14 +8,7 @@ from msgspec import Struct
 from covo_fsm.messages import Usage
 from covo_fsm.model import Delta, Finish, ReplyItem
 from covo_fsm.providers.failures import Failed, error_in
-from covo_fsm.providers.layout import (
-    Block,
-    Layout,
-    call_mark,
-    kept_whole,
-    text_mark,
-    without,
-)
+from covo_fsm.providers.layout import Block, Layout, call_mark, kept_whole, text_mark, without
 from covo_fsm.providers.reader import BREAK, Count, Reader, arguments_text, decoder, text_of
 
 SIGNATURE = "thoughtSignature"

@@ -8,15 +8,7 @@ from attrs import evolve
 
 from covo_fsm._support.json import dumps
 from covo_fsm.errors import UnsupportedContent
-from covo_fsm.messages import (
-    AssistantMessage,
-    File,
-    Image,
-    Message,
-    Part,
-    ToolResult,
-    UserMessage,
-)
+from covo_fsm.messages import AssistantMessage, File, Image, Message, Part, ToolResult, UserMessage
 from covo_fsm.model import ModelRequest, ToolSpec
 from covo_fsm.providers import schemas
 from covo_fsm.providers.http import HttpProvider

@@ -10,9 +10,7 @@ from covo_fsm.model import ModelRequest, ToolSpec
 from covo_fsm.providers import schemas
 from covo_fsm.providers.http import HttpProvider
 from covo_fsm.providers.layout import Block, Piece, laid_out, without
-from covo_fsm.providers.openai_responses_reader import (
-    ResponsesReader,
-)
+from covo_fsm.providers.openai_responses_reader import ResponsesReader
 from covo_fsm.providers.wire import (
     Wire,
     array,

@@ -1,12 +1,20 @@
 """Finding where two runs differ, apart from what may differ between any two."""
 
 from collections.abc import Iterator, Sequence
-from itertools import groupby, zip_longest
+from itertools import filterfalse, groupby, zip_longest
 from typing import Any, NamedTuple
 
 from attrs import frozen
 
-from covo_fsm import AgentEvent, MessageEnd, MessageUpdate, ToolExecutionEnd, TurnEnd, TurnStart
+from covo_fsm import (
+    AgentEvent,
+    Custom,
+    MessageEnd,
+    MessageUpdate,
+    ToolExecutionEnd,
+    TurnEnd,
+    TurnStart,
+)
 from covo_fsm._support.credentials import MASK
 from covo_fsm._support.json import dumps
 from covo_fsm._support.terminal import printable
@@ -15,6 +23,7 @@ from covo_fsm.tracing.external_calls import LLM_CALL, TOOL_CALL
 from covo_fsm.tracing.masking import Data, Masker
 
 INCIDENTAL = {"run_id", "session_id", "parent_run_id", "seq", "timestamp", "decisions"}
+LEFT_OUT = "covo_fsm.left_out"
 
 
 @frozen
@@ -36,6 +45,11 @@ class Difference:
 class _Entry(NamedTuple):
     event: AgentEvent
     data: Data
+
+
+def is_incidental(event: AgentEvent) -> bool:
+    """What a request leaves out may have been learned in earlier runs, which a recording lacks."""
+    return isinstance(event, Custom) and event.name == LEFT_OUT
 
 
 def first_difference(
@@ -91,7 +105,7 @@ def _in_order(events: Sequence[AgentEvent], mask: Masker) -> list[_Entry]:
     entries: list[_Entry] = []
     calls: dict[str | None, int] = {}
     start, cancelled = 0, set[str | None]()
-    for event in events:
+    for event in filterfalse(is_incidental, events):
         data = _essential(event, cancelled)
         if isinstance(event, TurnEnd) and calls and event.status == "cancelled":
             del entries[start:]  # how far each call got was a race with whoever cancelled

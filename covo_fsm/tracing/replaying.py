@@ -13,7 +13,7 @@ import covo_fsm as covo
 from covo_fsm._support.json import json_copy
 from covo_fsm.stores import MemoryStore
 from covo_fsm.tracing.capture import Capture
-from covo_fsm.tracing.compare import Difference, first_difference
+from covo_fsm.tracing.compare import Difference, first_difference, is_incidental
 from covo_fsm.tracing.masking import Masker, Redact
 from covo_fsm.tracing.playback import DirectedProvider, RecordedTools, ending
 from covo_fsm.tracing.recorded_run import RecordedRun
@@ -154,7 +154,7 @@ class _Director(covo.BaseLifecycleHook[Any]):
         for prompt in self._steering.pop(self._turn, ()):
             with suppress(covo.RunEnded):
                 context.steer(prompt)
-        self._steps += event.type != "message_update"
+        self._steps += _is_step(event)
         if self._steps == self._cancel_at:
             context.stop(ending(self._run))
 
@@ -180,13 +180,17 @@ def _inputs_by_turn(run: RecordedRun) -> dict[int, list[covo.Prompt]]:
     return inputs
 
 
+def _is_step(event: covo.AgentEvent) -> bool:
+    """Whether it is an event that a recording and its replay have equally often."""
+    return event.type != "message_update" and not is_incidental(event)
+
+
 def _steps_before_cancellation(run: RecordedRun) -> int | None:
-    """How many events, updates apart, came first. A reply under way is stopped by its provider."""
+    """How many steps came first. A reply under way is stopped by its provider."""
     if getattr(run.events[-1], "status", None) != "cancelled":
         return None
     end = run.events[-1]
-    steps = (event for event in run.events if event.type != "message_update")
-    for count, event in enumerate(steps):
+    for count, event in enumerate(filter(_is_step, run.events)):
         if event is end or getattr(event, "status", None) == "cancelled" or _was_stopped(event):
             return None if event.type == "message_end" else count
     return None

@@ -419,3 +419,11 @@ async def test_a_compaction_after_an_overflow_and_one_on_demand_replay(db):
     assert [sum(e.type == "history_replace" for e in run.events) for run in runs] == [0, 1, 0, 1]
     for run in runs:
         (await replay(run, agent)).assert_same()
+
+
+async def test_a_run_that_leaves_out_what_an_earlier_one_found_too_long_replays(db):
+    agent = db.agent(["word " * 5000, ContextOverflow("full"), "Short", "Shorter"], **parts())
+    for prompt in ("Talk", "More", "Again"):
+        await agent.run(prompt, session_id="s")
+    assert "covo_fsm.left_out" in [getattr(event, "name", "") for event in db.runs()[2].events]
+    await replays_the_same(db)

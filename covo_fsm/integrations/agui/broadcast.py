@@ -27,13 +27,7 @@ from covo_fsm import (
 from covo_fsm._support.log import log
 from covo_fsm.integrations.agui.ledger import Ledger, Receipt, confirm_prompt
 from covo_fsm.integrations.agui.listener import Listener
-from covo_fsm.integrations.agui.outbound import (
-    Disclosure,
-    Ending,
-    Transcript,
-    encode,
-    ending_of,
-)
+from covo_fsm.integrations.agui.outbound import Disclosure, Ending, Transcript, encode, ending_of
 
 
 class _AlreadyTaken(RunCancelled):
