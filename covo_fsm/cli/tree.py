@@ -6,9 +6,9 @@ from covo_fsm._support.json import dumps
 from covo_fsm._support.terminal import printable
 from covo_fsm.machine import events as e
 
-# How deep each event's line is. History and custom events go inside whatever is open.
-OPENS = {"agent_start": 0, "turn_start": 1, "message_start": 2, "tool_execution_start": 2}
-CLOSES = {"agent_end": 0, "turn_end": 1, "message_end": 2, "tool_execution_end": 2}
+# What lies between these is indented. Calls are not among them, since they may overlap.
+OPENS = (e.AgentStart, e.TurnStart, e.MessageStart)
+CLOSES = (e.AgentEnd, e.TurnEnd, e.MessageEnd)
 LONGEST_VALUE = 200
 
 
@@ -67,13 +67,8 @@ class TreePrinter:
                 self._out.write(f"      message_update {printable(label)}: ")
             self._out.write(printable(event.delta))
         else:
-            inside = {"tool_execution_update": 3, "tool_skipped": 2}.get(event.type, self._depth)
-            depth = OPENS.get(event.type, CLOSES.get(event.type, inside))
-            if event.type in OPENS or event.type in CLOSES:
-                self._depth = depth + (
-                    event.type in OPENS and not isinstance(event, e.ToolExecutionStart)
-                )
-            self._out.write(
-                f"{'  ' * depth}{event.type} {printable(summary(event))}".rstrip() + "\n"
-            )
+            self._depth -= isinstance(event, CLOSES)
+            indent = "  " * (self._depth + isinstance(event, e.ToolExecutionUpdate))
+            self._out.write(f"{indent}{event.type} {printable(summary(event))}".rstrip() + "\n")
+            self._depth += isinstance(event, OPENS)
         self._open_line = line

@@ -5,24 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from covo_fsm import (
-    AgentEvent,
-    Custom,
-    File,
-    HistoryAppend,
-    HistoryReplace,
-    Image,
-    Message,
-    MessageEnd,
-    MessageUpdate,
-    ToolCall,
-    ToolExecutionEnd,
-    ToolExecutionStart,
-    ToolExecutionUpdate,
-    ToolResult,
-    ToolSkipped,
-    Usage,
-)
+import covo_fsm as covo
 from covo_fsm._support.json import dumps
 from covo_fsm._support.terminal import printable
 from covo_fsm.machine import Closing
@@ -55,7 +38,7 @@ def data_note(title: str, value: Any) -> Note:
     return Note(title, text, "code")
 
 
-def usage_facts(usage: Usage) -> dict[str, str]:
+def usage_facts(usage: covo.Usage) -> dict[str, str]:
     """The token counts that are not zero."""
     counts = {
         "Input tokens": usage.input_tokens,
@@ -67,46 +50,46 @@ def usage_facts(usage: Usage) -> dict[str, str]:
     return {name: f"{count:,}" for name, count in counts.items() if count}
 
 
-def call_note(title: str, call: ToolCall) -> Note:
+def call_note(title: str, call: covo.ToolCall) -> Note:
     """A call's arguments, or what was wrong with them."""
     if call.malformed:
         return Note(title, call.malformed, "error")
     return data_note(title, call.arguments)
 
 
-def event_notes(event: AgentEvent) -> Iterator[Note]:
+def event_notes(event: covo.AgentEvent) -> Iterator[Note]:
     """All the text that an event carries."""
     if isinstance(event, Closing) and event.error:
         yield Note("Error", event.error, "error")
     match event:
-        case MessageUpdate():
+        case covo.MessageUpdate():
             yield Note(f"Delta: {event.kind}", event.delta, "code")
-        case MessageEnd() if event.aside:
+        case covo.MessageEnd() if event.aside:
             yield Note("Aside", event.aside)
-        case MessageEnd() | HistoryAppend():
+        case covo.MessageEnd() | covo.HistoryAppend():
             yield from _message_notes(event.message)
-        case HistoryReplace():
+        case covo.HistoryReplace():
             for message in event.messages:
                 yield from _message_notes(message)
-        case ToolExecutionStart():
+        case covo.ToolExecutionStart():
             yield data_note("Arguments", event.arguments)
-        case ToolExecutionUpdate():
+        case covo.ToolExecutionUpdate():
             yield data_note("Progress", event.data)
-        case ToolExecutionEnd(result=ToolResult() as result):
+        case covo.ToolExecutionEnd(result=covo.ToolResult() as result):
             yield from _message_notes(result)
-        case ToolSkipped():
+        case covo.ToolSkipped():
             yield Note("Reason", event.detail or event.reason)
-        case Custom(data=dict() as call) if event.name in (LLM_CALL, TOOL_CALL):
+        case covo.Custom(data=dict() as call) if event.name in (LLM_CALL, TOOL_CALL):
             if call.get("error") is not None:
                 yield Note("Error", str(call["error"]), "error")
             for key in ("input", "output", "arguments", "result"):
                 if call.get(key) is not None:
                     yield data_note(key.title(), call[key])
-        case Custom():
+        case covo.Custom():
             yield data_note("Data", event.data)
 
 
-def _message_notes(message: Message) -> Iterator[Note]:
+def _message_notes(message: covo.Message) -> Iterator[Note]:
     if message.role == "user":
         for part in message.parts:
             yield Note("Prompt", part) if isinstance(part, str) else _attachment_note(part)
@@ -123,6 +106,6 @@ def _message_notes(message: Message) -> Iterator[Note]:
         yield from (call_note(f"Call: {call.name}", call) for call in message.tool_calls)
 
 
-def _attachment_note(part: Image | File) -> Note:
+def _attachment_note(part: covo.Image | covo.File) -> Note:
     source = part.url or f"{len(part.data or b''):,} bytes"
     return Note(part.kind.title(), ", ".join(filter(None, [part.name, part.media_type, source])))

@@ -6,28 +6,7 @@ from typing import Any, Literal
 
 from attrs import Factory, define
 
-from covo_fsm import (
-    AgentEnd,
-    AgentEvent,
-    AgentStart,
-    AssistantMessage,
-    Custom,
-    HistoryAppend,
-    HistoryReplace,
-    MessageEnd,
-    MessageStart,
-    MessageUpdate,
-    ToolCall,
-    ToolExecutionEnd,
-    ToolExecutionStart,
-    ToolExecutionUpdate,
-    ToolResult,
-    ToolSkipped,
-    TurnEnd,
-    TurnStart,
-    Usage,
-    UserMessage,
-)
+import covo_fsm as covo
 from covo_fsm.diagrams import Move
 from covo_fsm.machine import Closing
 from covo_fsm.tracing.external_calls import LLM_CALL, TOOL_CALL, usage_in
@@ -67,15 +46,15 @@ class Timeline:
     def __init__(self, moves: Sequence[Move]) -> None:
         self._began = moves[0][0].timestamp
         self._now = 0.0
-        self._usage = Usage()
+        self._usage = covo.Usage()
         self._spans: list[Span] = []
         self._steps: list[dict[str, Any]] = []
         self._notes: dict[Note, int] = {}  # a result is in two events, and in the file once
         self._scopes: list[Span] = []  # those open: the run, its turn, its message
-        self._waiting: dict[str, ToolCall] = {}
+        self._waiting: dict[str, covo.ToolCall] = {}
         self._calls: dict[str, Span] = {}
         self._reply: Span | None = None
-        self._updates: list[MessageUpdate] = []
+        self._updates: list[covo.MessageUpdate] = []
         self._answer = ""
         self._is_aside = False
         for event, source, dest in moves:
@@ -96,71 +75,71 @@ class Timeline:
             "notes": [note.shown() for note in self._notes],
         }
 
-    def _place(self, event: AgentEvent, notes: list[int]) -> Span:
+    def _place(self, event: covo.AgentEvent, notes: list[int]) -> Span:
         """Open, add to or close the span that the event belongs to."""
         match event:
-            case AgentStart():
+            case covo.AgentStart():
                 facts: dict[str, str | None] = {
                     "Run": event.run_id,
                     "Session": event.session_id,
                     "Entry": event.entry,
                 }
                 return self._enter("run", "run", facts | {"Parent run": event.parent_run_id})
-            case TurnStart():
+            case covo.TurnStart():
                 self._is_aside = bool(event.turn.purpose)
-                self._waiting = {id: ToolCall(id) for id in event.turn.open_calls}
+                self._waiting = {id: covo.ToolCall(id) for id in event.turn.open_calls}
                 facts = {"Takes up": ", ".join(event.turn.open_calls)}
                 return self._enter("turn", event.turn.purpose or f"turn {event.turn.number}", facts)
-            case MessageStart():
+            case covo.MessageStart():
                 self._updates = []
                 facts = {"Model": event.model, "Attempt": str(event.attempt)}
                 return self._enter("message", event.model or "model", facts)
-            case MessageUpdate():
+            case covo.MessageUpdate():
                 if not self._updates:
                     self._scopes[-1].first_output = self._now
                 self._updates.append(event)
-            case MessageEnd():
+            case covo.MessageEnd():
                 return self._end_message(event, notes)
-            case ToolExecutionStart():
+            case covo.ToolExecutionStart():
                 del self._waiting[event.call_id]
                 span = self._open_call(event.call_id, event.name)
                 span.notes += notes
                 span.preview = _arguments_preview(event.arguments)
                 return span
-            case ToolExecutionUpdate():
+            case covo.ToolExecutionUpdate():
                 return self._calls[event.call_id]
-            case ToolExecutionEnd():
+            case covo.ToolExecutionEnd():
                 return self._close(self._calls[event.call_id], event, notes)
-            case ToolSkipped():
+            case covo.ToolSkipped():
                 span = self._not_started(self._waiting.pop(event.call_id), event.name)
                 span.status = "paused" if event.reason in ("pending", "held") else "skipped"
                 span.facts["Skipped as"] = event.reason
                 span.notes += notes
                 return span
-            case TurnEnd():
+            case covo.TurnEnd():
                 return self._close(self._scopes.pop(), event, notes)
-            case AgentEnd():
-                if event.usage != Usage():  # a loop of the user's own may give no total
+            case covo.AgentEnd():
+                if event.usage != covo.Usage():  # a loop of the user's own may give no total
                     self._usage = event.usage
                 if event.status == "completed" and self._answer:
                     notes = notes + self._keep([Note("Text", self._answer)])
                 return self._close(self._scopes.pop(), event, notes)
-            case HistoryAppend(message=UserMessage() as prompt):
+            case covo.HistoryAppend(message=covo.UserMessage() as prompt):
                 self._scopes[0].notes += notes
                 return self._instant("prompt", prompt.text, notes)
-            case HistoryAppend(message=ToolResult(call_id=id)) if id in self._calls:
+            case covo.HistoryAppend(message=covo.ToolResult(call_id=id)) if id in self._calls:
                 return self._calls[id]
-            case HistoryAppend(message=AssistantMessage()) if self._reply:
+            case covo.HistoryAppend(message=covo.AssistantMessage()) if self._reply:
                 return self._reply
-            case HistoryReplace():
+            case covo.HistoryReplace():
                 return self._instant("history replaced", f"{len(event.messages)} messages", notes)
-            case Custom(data=dict() as call) if event.name in (LLM_CALL, TOOL_CALL):
+            case covo.Custom(data=dict() as call) if event.name in (LLM_CALL, TOOL_CALL):
                 return self._recorded("message" if event.name == LLM_CALL else "tool", call, notes)
-            case Custom():
+            case covo.Custom():
                 return self._instant(event.name or "custom", "", notes)
         return self._scopes[-1]
 
-    def _end_message(self, event: MessageEnd, notes: list[int]) -> Span:
+    def _end_message(self, event: covo.MessageEnd, notes: list[int]) -> Span:
         span = self._reply = self._close(self._scopes.pop(), event, notes)
         span.facts |= usage_facts(event.usage)
         span.preview = _preview(event.aside or event.message.text)
@@ -208,7 +187,7 @@ class Timeline:
         self._calls[call_id] = self._open("tool", name or call_id, {"Call id": call_id})
         return self._calls[call_id]
 
-    def _not_started(self, call: ToolCall, name: str) -> Span:
+    def _not_started(self, call: covo.ToolCall, name: str) -> Span:
         span = self._open_call(call.id, name)
         span.end = span.start
         if call.name:  # of a call from an earlier run, the events hold only the id
