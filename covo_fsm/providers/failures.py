@@ -43,6 +43,23 @@ RATE_LIMIT = re.compile(r"rate.?limit|too many requests|throttl|per (min|hour|da
 POLICY = re.compile(
     r"_policy\b|policy_?violation|content_filter|moderation_blocked|data_inspection"
 )
+POLICY_IN_WORDS = re.compile(r"content (filtering|management) policy")  # Anthropic, Azure
+# What is wrong with the account, though a 400 seems to blame the request.
+SPENT = re.compile(
+    r"credit balance|insufficient.(balance|credit|funds|quota)|(usage|spend(ing)?|hard).limit"
+    r"|billing.(not.active|account|details|is )|enable billing"
+    r"|Arrearage|budget.(has been )?exceeded",
+    re.IGNORECASE,
+)
+BAD_KEY = re.compile(
+    r"api.key (not valid|not found|(has |is )?expired)|(incorrect|invalid|expired).api.key",
+    re.IGNORECASE,
+)
+BARRED = re.compile(
+    r"(organization|account|workspace).(has been |is )?(disabled|deactivated|suspended|restricted)"
+    r"|location is not supported|unsupported.countr|not available in your (country|region)",
+    re.IGNORECASE,
+)
 # Refusals that we know, and what to do about each.
 HINTS = {
     r"tools with reasoning_effort": (
@@ -132,15 +149,20 @@ def provider_error(
     kind, hint = ProviderError, ""
     retryable = status is None or status in (408, 409, 429) or status >= 500
     limited = status == 429 or RATE_LIMIT.search(said)
-    if POLICY.search(" ".join(kinds).lower()) or ("invalid_prompt" in kinds and "polic" in message):
+    turned_down = status in (None, 400, 402)
+    if _is_policy_block(kinds, said):
         kind, retryable = Refusal, False
+    elif turned_down and (status == 402 or SPENT.search(said)):
+        kind, retryable = RateLimitError, False
     elif limited and status in (None, 413, 429):  # Groq's 413: more than a minute's tokens
         kind = RateLimitError
         retryable = retryable and "insufficient_quota" not in kinds and "PerDay" not in details
     elif not limited and (status == 413 or OVERFLOW.search(said)):
         kind, retryable = ContextOverflow, False
-    elif status in (401, 403) or "API key not valid" in message:
-        kind, hint = AuthenticationError, key_hint
+    elif status in (401, 403) or (turned_down and BAD_KEY.search(said)):
+        kind, hint, retryable = AuthenticationError, key_hint, False
+    elif turned_down and BARRED.search(said):
+        kind, retryable = AuthenticationError, False
     elif "tool_use_failed" in kinds:  # Groq refused the model's own call; it may do better
         retryable = True
     else:
@@ -152,6 +174,12 @@ def provider_error(
         retry_after=_wait(headers, details),
         hint="; ".join(filter(None, (upstream, hint))),
     )
+
+
+def _is_policy_block(kinds: list[str], said: str) -> bool:
+    if "invalid_prompt" in kinds and "polic" in said:
+        return True
+    return bool(POLICY.search(" ".join(kinds).lower()) or POLICY_IN_WORDS.search(said))
 
 
 def _status_in(fields: Mapping[str, Any], kinds: list[str]) -> int | None:

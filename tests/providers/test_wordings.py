@@ -2,7 +2,14 @@
 
 import pytest
 
-from covo_fsm import Agent, ContextOverflow, ProviderError, RateLimitError, Refusal
+from covo_fsm import (
+    Agent,
+    AuthenticationError,
+    ContextOverflow,
+    ProviderError,
+    RateLimitError,
+    Refusal,
+)
 from tests.providers.dialects import DIALECTS
 from tests.providers.mocks import OK, Mock, refuse, respond, sse
 
@@ -66,6 +73,32 @@ async def test_another_limit_is_no_overflow(answer, kind, retryable):
     assert (type(error), error.retryable) == (kind, retryable)
 
 
+@pytest.mark.parametrize(
+    ("message", "kind"),
+    [
+        ("Your credit balance is too low to access the Anthropic API.", RateLimitError),
+        ("You have reached your specified workspace API usage limits.", RateLimitError),
+        ("Billing hard limit has been reached", RateLimitError),
+        ("Please enable billing on your project in Google AI Studio.", RateLimitError),
+        ("Budget has been exceeded! Current cost: 9, Max budget: 8", RateLimitError),
+        ("API key expired. Please renew the API key.", AuthenticationError),
+        ("Incorrect API key provided", AuthenticationError),
+        ("This organization has been disabled.", AuthenticationError),
+        ("User location is not supported for the API use.", AuthenticationError),
+        ("Invalid schema for function 'billing': 'api_key' is not an object", ProviderError),
+    ],
+)
+async def test_trouble_with_the_account_is_not_taken_for_a_bad_request(message, kind):
+    fields = {"message": message, "type": "invalid_request_error"}
+    for answer in (refuse(400, **fields), sse({"error": fields})):
+        error = await failure(answer)
+        assert (type(error), error.retryable) == (kind, False)
+
+
+async def test_a_passing_limit_that_speaks_of_billing_is_retried():
+    assert (await failure(refuse(429, "Check your plan and billing details."))).retryable
+
+
 def quota(period):
     violation = {"quotaId": f"GenerateRequestsPer{period}PerProjectPerModel-FreeTier"}
     details = [
@@ -98,6 +131,7 @@ def failed(code, message="no"):
         failed("image_content_policy_violation"),
         failed("invalid_prompt", "flagged as potentially violating our usage policy"),
         refuse(403, code="cyber_policy"),
+        refuse(400, "Output blocked by content filtering policy", type="invalid_request_error"),
     ],
 )
 async def test_a_policy_block_goes_to_no_other_vendor(name, answer):
