@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from hashlib import sha256
+from itertools import pairwise
 from operator import itemgetter
 from typing import Any, ClassVar, TypeVar
 
@@ -27,6 +28,8 @@ log = logger("covo_fsm.providers")
 LEFT_OUT = "%s (%s) does not take %s=%r in this request, so it is left out"
 # How a user's message begins in OpenAI's protocols. The space tells it from others at a glance.
 PROMPT = b' {"role":"user","content":'
+GO_ON = UserMessage("Continue.")
+NEXT_REPLY = AssistantMessage("")
 
 
 class Wire:
@@ -73,7 +76,7 @@ class Wire:
             if name not in self._warned_of:
                 self._warned_of.add(name)
                 log.warning(LEFT_OUT, self.model, self.name, name, getattr(settings, name))
-        fields = present(self.fields(request))
+        fields = present(self.fields(_with_turns_to_go_on(request)))
         return dumps(merged(fields, settings.extra) if settings.extra else fields)
 
     def fields(self, request: ModelRequest) -> dict[str, Any]:
@@ -121,6 +124,24 @@ class Wire:
         """Encode messages or tools, reusing what earlier requests encoded in the same form."""
         key = self._cache_key + form
         return [i.encoded.get(key) or i.encoded.setdefault(key, encode(i)) for i in items]
+
+
+def _with_turns_to_go_on(request: ModelRequest) -> ModelRequest:
+    """Put a user's turn between a finished reply and the next: most models refuse to add to one.
+
+    It stays in later requests, as caches and signed thinking depend on what came before.
+    """
+    places = [
+        place
+        for place, (message, following) in enumerate(pairwise((*request.messages, NEXT_REPLY)), 1)
+        if message.role == following.role == "assistant" and not message.unfinished
+    ]
+    if not places:
+        return request
+    messages = list(request.messages)
+    for place in reversed(places):
+        messages.insert(place, GO_ON)
+    return evolve(request, messages=tuple(messages))
 
 
 def array(items: Sequence[bytes]) -> msgspec.Raw:

@@ -61,3 +61,16 @@ async def test_steering_joins_the_attachments_that_follow_a_result():
     sent = turns("openai-chat", mock)
     assert [turn["role"] for turn in sent] == ["user", "assistant", "tool", "user"]
     assert sent[-1]["content"][-1] == {"type": "text", "text": "in blue"}
+
+
+@each_protocol
+async def test_a_finished_reply_is_followed_by_a_users_turn_then_and_later(name):
+    mock, model = DIALECTS[name].serving("ok")
+    agent = Agent(model)
+    await agent.run("a", session_id="s")
+    await agent.continue_run("s")
+    continued = turns(name, mock)
+    assert [turn["role"] == "user" for turn in continued] == [True, False, True]
+    await agent.run("b", session_id="s")
+    assert turns(name, mock)[:3] == continued
+    assert [message.text for message in await agent.history("s")] == ["a", "ok", "ok", "b", "ok"]
