@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from covo_fsm.providers.connections import Pool
 
 MAX_REST_BYTES = 2**20
+MAX_PLAIN_BYTES = 2**20  # aiohttp warns of a larger body, unless it stays a stream
 WAIT_FOR_CLOSE = 0.25  # after a stream's last word, so that its connection can be used again
 
 
@@ -98,7 +99,10 @@ class PoolExchange(Exchange):
         # Given as a stream, the body spares httpx working out headers that aiohttp sets anyway.
         request = httpx.Request("POST", url, headers=headers, stream=httpx.ByteStream(body))
         request.extensions["timeout"] = {"connect": connect_timeout}
-        request.read()
+        if len(body) > MAX_PLAIN_BYTES:
+            request.headers["content-length"] = str(len(body))
+        else:
+            request.read()
         response = await self._pool.transport.handle_async_request(request)
         if response.headers.get("server") == "llama.cpp":
             self._pool.retire()  # it offers to keep the connection, and then hangs up

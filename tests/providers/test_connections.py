@@ -201,3 +201,12 @@ def test_a_script_that_never_closes_its_agent_exits_in_silence(script, serve):
     done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
     assert (done.returncode, done.stderr) == (0, "")
     assert prompts(server) == list("abc")
+
+
+@pytest.mark.filterwarnings("error")
+async def test_a_large_body_goes_with_its_length_and_no_warning_and_is_retried(serve):
+    server, prompt = serve(reply(b"", 500), OK), "x" * 2**21
+    async with Agent(OpenAIChat("m", base_url=server.url), max_retries=1) as agent:
+        await agent.run(prompt)
+    assert prompts(server) == [prompt, prompt]
+    assert not any("transfer-encoding" in request.headers for request in server.requests)
