@@ -65,12 +65,12 @@ def _way_for(cls: type) -> Callable[[Any], Any]:
         return str.__str__
     if issubclass(cls, int | float) and not has_own_str(cls):
         return int if issubclass(cls, int) else float
+    if hasattr(cls, "_sa_class_manager"):  # which may be a dataclass or a SQLModel too
+        return _sqlmodel_instance if hasattr(cls, "model_dump") else _sqlalchemy_instance
     if hasattr(cls, "model_dump"):
-        return lambda model: _as_in_schema(model, model.model_dump(mode="json", by_alias=False))
+        return _pydantic_model
     if dataclasses.is_dataclass(cls) or attrs.has(cls) or issubclass(cls, msgspec.Struct):
         return _record
-    if hasattr(cls, "_sa_class_manager"):
-        return _sqlalchemy_instance
     if issubclass(cls, Sequence) and hasattr(cls, "_fields"):  # a named tuple or a database row
         return lambda row: labelled(row._fields, row)
     if any(hasattr(cls, mark) for mark in MARKS_OF_AN_ARRAY):
@@ -150,6 +150,10 @@ def _record(record: Any) -> dict[str, Any]:
     return made
 
 
+def _pydantic_model(model: Any) -> Any:
+    return _as_in_schema(model, model.model_dump(mode="json", by_alias=False))
+
+
 def _as_in_schema(value: Any, dumped: Any) -> Any:
     """What Pydantic dumped, under the names that it reads, which may not be those it writes."""
     if isinstance(value, Iterator) and isinstance(dumped, list):
@@ -196,6 +200,10 @@ def _columns(row: Mapping[str, Any]) -> dict[str, Any]:
 
 def _django_instance(instance: Any) -> dict[str, Any]:
     return _columns(vars(instance))
+
+
+def _sqlmodel_instance(instance: Any) -> dict[str, Any]:
+    return _columns(_pydantic_model(instance))
 
 
 def _sqlalchemy_instance(instance: Any) -> dict[str, Any]:

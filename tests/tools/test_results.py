@@ -26,6 +26,7 @@ from sqlalchemy import orm
 from covo_fsm import Agent, Image, ToolError, tool
 from covo_fsm.testing import call
 from covo_fsm.tools import results
+from covo_fsm.tools.result_forms import WITHHELD
 from covo_fsm.tools.results import CUT, UnfaithfulResult, render
 from tests.tools.helpers import calling, received, told
 
@@ -311,6 +312,22 @@ def test_an_instance_that_can_no_longer_be_read_is_an_error(session):
     session.close()
     with pytest.raises(UnfaithfulResult, match=r"User has no faithful form.*commit"):
         render(session.info["expired"])
+
+
+async def test_a_row_that_is_also_a_dataclass_or_a_model_keeps_its_secrets():
+    class Base(orm.MappedAsDataclass, orm.DeclarativeBase): ...
+
+    class Login(Base):
+        __tablename__ = "logins"
+        name: orm.Mapped[str] = orm.mapped_column(primary_key=True)
+        password: orm.Mapped[str]
+
+    class Dumped(Login):
+        def model_dump(self, **_):
+            return {"password": self.password}
+
+    assert await seen(lambda: Login("Ann", "hunter2")) == {"name": "Ann", "password": WITHHELD}
+    assert await seen(lambda: Dumped("Ann", "hunter2")) == {"password": WITHHELD}
 
 
 DJANGO = """
