@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from covo_fsm.errors import TransportError
 from covo_fsm.messages import Usage
 from covo_fsm.model import Delta, Finish, FinishReason, ReplyItem
 from covo_fsm.providers.calls import Call
@@ -13,6 +14,7 @@ from covo_fsm.providers.layout import Block, call_mark, kept_whole, text_mark, w
 from covo_fsm.providers.reader import (
     BREAK,
     NO_CALL,
+    RESTARTED,
     Reader,
     arguments_text,
     count,
@@ -119,7 +121,7 @@ class AnthropicReader(Reader):
 
     def _start(self, index: int, block: Block) -> Sequence[Delta]:
         if index in self._blocks:
-            raise ValueError(f"block {index} starts twice")
+            raise TransportError(RESTARTED, retryable=True)
         self._blocks[index] = opened = _Open(block)
         if opened.kind not in ("text", "thinking", "redacted_thinking"):
             self._needs_break = self._has_text

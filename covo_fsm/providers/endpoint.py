@@ -1,5 +1,6 @@
 """Where a provider's requests go, and which key may go with them."""
 
+import asyncio
 import os
 import re
 from contextlib import suppress
@@ -86,10 +87,10 @@ class Endpoint:
             return f"{'check' if self._key else 'set'} {name}, or pass api_key="
         return f"pass api_key=, since {name} is sent only to the address that it belongs to"
 
-    async def key(self, required: bool) -> str:
+    async def key(self, required: bool, timeout: float) -> str:
         """One request's key. Only now is a missing one an error: an agent is built without it."""
         if callable(self._key):
-            return await _ask(self._key)
+            return await _ask(self._key, timeout)
         if not self._key and not self._key_was_given:
             self._key = self._from_environment()
         if not self._key and self._needs_key and required:
@@ -107,11 +108,15 @@ class Endpoint:
         return [pair.partition("=")[2] for pair in self._parts.query.split("&")]
 
 
-async def _ask(function: Source[str]) -> str:
+async def _ask(function: Source[str], seconds: float) -> str:
+    limit = asyncio.timeout(seconds)
     try:
-        key = await fresh(function)
+        async with limit:
+            key = await fresh(function)
     except Exception as error:
-        problem = f"raised {type(error).__name__}"
+        problem = (
+            f"took over {seconds:g} s" if limit.expired() else f"raised {type(error).__name__}"
+        )
     else:
         with suppress(UsageError):
             if key := header_value(key, "the key"):
@@ -119,5 +124,7 @@ async def _ask(function: Source[str]) -> str:
         problem = "returned no key: it must return one line of ASCII text"
     # Raised out here, it has no link to the function's own error, which may quote a secret.
     raise AuthenticationError(
-        f"the api_key function {problem}", hint="call it yourself to see the details"
+        f"the api_key function {problem}",
+        retryable=limit.expired(),
+        hint="call it yourself to see the details",
     )

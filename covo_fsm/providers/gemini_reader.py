@@ -53,12 +53,22 @@ class GeminiReader(Reader):
         self._thought: list[str] = []  # the pieces of one that is not yet in the layout
         self._has_text = self._needs_break = False
         self._finish_reason = ""
+        self._first_event = self._last_event = b""
         self._blocked = ""
         self._usage: _Usage | None = None
 
     def event(self, data: bytes) -> Sequence[ReplyItem] | None:
+        chunk = _parse(data)
+        # A finish reason may be on every chunk, so only a repeat or another reply is left out.
+        if self._finish_reason and (
+            data in (self._first_event, self._last_event)
+            or (self.response_id and chunk.response_id not in (None, self.response_id))
+        ):
+            self.done = True
+            return None
+        self._first_event, self._last_event = self._first_event or data, data
         entries = len(self._layout)
-        items = self._read(_parse(data))
+        items = self._read(chunk)
         return items if items or len(self._layout) > entries else None
 
     def whole(self, body: bytes) -> Sequence[ReplyItem]:

@@ -6,12 +6,14 @@ from contextlib import aclosing
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, ClassVar
 
+from attrs import evolve
+
 from covo_fsm._support.callbacks import Source
 from covo_fsm._support.credentials import checked_headers, without_secrets
 from covo_fsm._support.json import well_formed
 from covo_fsm.errors import ProviderError, TransportError, UsageError
 from covo_fsm.messages import Message
-from covo_fsm.model import ModelRequest, ReplyItem
+from covo_fsm.model import Finish, ModelRequest, ReplyItem
 from covo_fsm.providers.endpoint import Endpoint
 from covo_fsm.providers.exchange import ClientExchange, Exchange, PoolExchange
 from covo_fsm.providers.failures import Failed, error_in, provider_error
@@ -102,8 +104,8 @@ class HttpProvider:
         key = ""
         async with aclosing(await self._exchange()) as exchange:
             try:
+                key = await self._endpoint.key(not self._extra_headers, self._timeout)
                 with Watchdog(self._timeout) as watchdog:
-                    key = await self._endpoint.key(required=not self._extra_headers)
                     url, headers = self._prepared.get(key) or self._prepare(key)
                     response = await exchange.send(url, headers, body, CONNECT_TIMEOUT)
                     if response.status_code != 200:
@@ -118,6 +120,8 @@ class HttpProvider:
                             break
                         watchdog.resume(reader.had_content, reader.events.mid_event)
                 for item in reader.end():
+                    if isinstance(item, Finish) and item.reason != "stop":  # it may reach an error
+                        item = evolve(item, detail=self._redact(key, item.detail))
                     yield item
                 return
             except (ProviderError, UsageError):

@@ -6,12 +6,21 @@ from typing import Any
 
 from msgspec import Struct
 
+from covo_fsm.errors import TransportError
 from covo_fsm.messages import Usage
 from covo_fsm.model import Delta, DeltaKind, Finish, ReplyItem
 from covo_fsm.providers.calls import Call
 from covo_fsm.providers.failures import Failed
 from covo_fsm.providers.layout import Block, call_mark, kept_whole, text_mark, without
-from covo_fsm.providers.reader import BREAK, Reader, arguments_text, count, decoder, text_of
+from covo_fsm.providers.reader import (
+    BREAK,
+    RESTARTED,
+    Reader,
+    arguments_text,
+    count,
+    decoder,
+    text_of,
+)
 
 # What each kind of item streams, and the events that bring it.
 KINDS: dict[str, DeltaKind] = {
@@ -102,6 +111,8 @@ class ResponsesReader(Reader):
         if event.response:
             if event.type in ENDINGS:
                 return self._read_response(event.response, event.type.removeprefix("response."))
+            if event.type == "response.created" and self._items:
+                raise TransportError(RESTARTED, retryable=True)
             self.identify(event.response.id, event.response.model)
         return None if event.output_index is None else ()  # the work of a server's tool counts
 
@@ -133,7 +144,7 @@ class ResponsesReader(Reader):
         return deltas
 
     def _release(self, kind: DeltaKind) -> Sequence[Delta]:
-        """Tell held commentary: as text if a call or nothing follows it, and else as thinking."""
+        """Tell held commentary: as text if it goes with a call, and else as thinking."""
         if not self._items or not (item := self._items[-1]).is_held:
             return ()
         item.kind, item.is_held = kind, False
@@ -182,7 +193,7 @@ class ResponsesReader(Reader):
                 streamed[block["type"]] -= 1
                 if streamed[block["type"]] < 0 and block["type"] in ("message", "function_call"):
                     items += self._read_item(block, None, done=True)
-        items += self._release("text")
+        items += self._release("text" if self.calls.all else "thinking")
         usage = response.usage or {}
         given, made = (
             usage.get("input_tokens_details") or {},

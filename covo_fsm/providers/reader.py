@@ -21,6 +21,7 @@ from covo_fsm.providers.think_tags import ThinkTags
 MAX_STREAM_BYTES = 256 * 2**20
 BREAK = "\n\n"  # between texts that something else stands between, such as a search
 NO_CALL = "it ended as if to call a tool, but held no call that could be read"
+RESTARTED = "the stream began again in the middle of the reply"
 
 # What data of the wrong shape raises.
 NONSENSE = (

@@ -17,10 +17,14 @@ MAX_PIECES = 2_000_000
 MAX_CALLS = 10_000
 # How open models begin a call, which a server with the wrong parser leaves in the text.
 CALL_MARKUP = re.compile(
-    r"^[ \t]*(<(\w+:)?(tool_calls?|tool_use|function_calls?)>|<function=|<invoke name="
-    r"|\[TOOL_(CALLS|REQUEST)]|<[|\uff5c](python_tag|tool.call|DSML))",
-    re.MULTILINE,
+    r"<(\w+:)?(tool_calls?|tool_use|function_calls?)>|<function=|<invoke name="
+    r"|\[TOOL_(CALLS|REQUEST)]|<[|\uff5c](python_tag|tool.call|DSML)"
 )
+MARKUP_BEGINS_LINE = re.compile(rf"^[ \t]*({CALL_MARKUP.pattern})", re.MULTILINE)
+MARKUP_IN_LINE = re.compile(rf"({CALL_MARKUP.pattern})(?! +\w)")  # with no prose right after it
+NAME_IN_MARKUP = re.compile(r'["=>.\]]([\w-]+)(?=["<>({\[:\n])')
+NAME_IN_CODE = re.compile(r"(?<![\w-])([\w-]+)\(")
+QUOTED = re.compile(r"```.*?(```|\Z)|``?[^`\n]+``?", re.DOTALL)
 BARE_CALL = re.compile(
     r'(?:```\w*)?[\s\[]*\{\s*(?:"type":\s*"function",\s*)?'
     r'"name":\s*"([^"]+)",\s*"(?:arguments|parameters)":\s*\{'
@@ -124,7 +128,17 @@ class Reply:
         """Whether text is a call, or ends in one. One that it quotes or explains does not count."""
         if not text.endswith((">", "]", "}", "```")):
             return False
-        if markup := CALL_MARKUP.search(text):
-            return text.count("```", 0, markup.start()) % 2 == 0
-        bare = None if self._typed else BARE_CALL.match(text)
-        return bare is not None and any(tool.name == bare[1] for tool in self._offered)
+        unquoted = QUOTED.sub("`", text)
+        if MARKUP_BEGINS_LINE.search(unquoted):
+            return True
+        if self._typed:  # its JSON may look like a call, and anything else is corrected anyway
+            return False
+        names = set()
+        if markup := MARKUP_IN_LINE.search(unquoted):
+            names.update(NAME_IN_MARKUP.findall(unquoted, markup.start()))
+        if bare := BARE_CALL.match(text):
+            names.add(bare[1])
+        _, fence, last_block = text.removesuffix("```").rpartition("```")
+        if fence and last_block.startswith("tool_code"):  # Gemini's
+            names.update(NAME_IN_CODE.findall(last_block))
+        return any(tool.name in names for tool in self._offered)

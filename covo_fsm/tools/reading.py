@@ -1,5 +1,6 @@
 """A call as a model wrote it, read as the one thing that it can mean."""
 
+import json
 import re
 from collections.abc import Sequence
 from decimal import Decimal
@@ -7,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from covo_fsm._support.json import WrittenFloat, parse_bounded, well_formed
+from covo_fsm._support.json import WrittenFloat, dumps, parse_bounded, well_formed
 from covo_fsm._support.schema import Schema, map_leaves
 from covo_fsm.messages import ToolCall
 from covo_fsm.model import ToolSpec
@@ -58,14 +59,25 @@ def _named(name: str, offered: Sequence[ToolSpec]) -> ToolSpec | None:
 def read_json(text: str) -> Any:
     """Parse JSON whose strings may hold bare newlines. Pass the data to `keep_digits` next.
 
-    Raises `ValueError` if it is invalid or nested too deep.
+    Raises `ValueError` if it is invalid, is nested too deep, or gives one key two values.
     """
     try:
         data = parse_bounded(text)
     except ValueError:
         text = JSON_STRING.sub(lambda string: string[0].translate(CONTROL_ESCAPES), text)
         data = parse_bounded(text)
+    # A key that came twice leaves the data a colon short, unless an escaped one makes up for it.
+    if text.count(":") != dumps(data).count(b":") or "\\u003" in text:
+        json.loads(text, object_pairs_hook=_one_value_each, parse_int=str, parse_float=str)
     return _loads_with_digits(well_formed(text)) if FRACTION_OR_EXPONENT.search(text) else data
+
+
+def _one_value_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    made: dict[str, Any] = {}
+    for key, value in pairs:
+        if made.setdefault(key, value) != value:
+            raise ValueError(f"the key {key!r:.80} comes twice, with different values")
+    return made
 
 
 def keep_digits(data: Any, schema: Schema) -> Any:

@@ -9,7 +9,7 @@ import pytest
 from covo_fsm import Agent, CutReply, EmptyReply, ReplyRejected, UserMessage
 from covo_fsm.providers import ModelRequest
 from tests.providers.dialects import DIALECTS, SIGNATURE, Say
-from tests.providers.mocks import delta, piece, respond, sse, streamed
+from tests.providers.mocks import KEY, delta, piece, respond, sse, streamed
 from tests.support import add, record
 
 each_protocol = pytest.mark.parametrize("name", DIALECTS)
@@ -197,6 +197,10 @@ CALL = json.dumps({"name": "add", "arguments": ONE})
         f"<function=add>{TEXT}</function>",
         f"<|python_tag|>{CALL}",
         '<minimax:tool_call><invoke name="add"></invoke></minimax:tool_call>',
+        f"Adding now. <tool_call>{CALL}</tool_call>",
+        f"With `add`: <function=add>{TEXT}</function>",
+        f"Adding.[TOOL_CALLS]add[ARGS]{TEXT}",
+        "Adding.\n```tool_code\nprint(default_api.add(a=1, b=2))\n```",
         CALL,
         f"```json\n{CALL}\n```",
     ],
@@ -213,6 +217,12 @@ async def test_a_call_written_as_text_is_corrected_if_there_are_tools(name, text
     [
         "<tool_call> is the tag that Qwen uses.",
         f"Like this:\n```\n<tool_call>{CALL}</tool_call>\n```",
+        f"Qwen writes `<tool_call>{CALL}</tool_call>` [1]",
+        f"Qwen writes <tool_call>{CALL.replace('add', 'other')}</tool_call>",
+        'A <tool_call> tag may name "add" [1]',
+        "```python\nprint(default_api.add(a=1, b=2))\n```",
+        "```tool_code\nprint(default_api.other())\n```",
+        "```tool_code\nprint(default_api.add(a=1, b=2))\n```\nis how Gemini writes it.",
         json.dumps({"tag": "<tool_call>"}),
         CALL.replace("add", "Ada"),
     ],
@@ -279,7 +289,7 @@ LOOKING, FOUND = ("commentary", "Looking."), ("final_answer", "Found.")
         ([LOOKING, FOUND], "Looking.", "Found."),
         ([LOOKING, SEARCH, FOUND], "Looking.", "Found."),
         ([LOOKING, FUNCTION_CALL], "", "Looking."),
-        ([LOOKING], "", "Looking."),
+        ([FOUND, LOOKING], "Looking.", "Found."),
         ([(None, "Looking."), SEARCH, (None, "Found.")], "", "Looking.\n\nFound."),
     ],
 )
@@ -385,3 +395,61 @@ async def test_a_bare_newline_in_anthropics_partial_json_is_read(kind):
         else reply.native.data[1]["block"]["input"]
     )
     assert read == {"text": "a\nb"}
+
+
+@streamed_or_not
+async def test_commentary_alone_is_no_answer(stream):
+    body = written("openai-responses", *response_of(LOOKING), stream)
+    _, model = DIALECTS["openai-responses"].serving(body)
+    with pytest.raises(EmptyReply, match="only thinking"):
+        await Agent(model).run("hi")
+
+
+@pytest.mark.parametrize(
+    ("text", "is_refused"),
+    [
+        ('{"a": 9, "b": 2, "a": 900}', True),
+        ('{"a": 1, "b": [{"c": 1, "\\u0063": true}]}', True),
+        ('{"a": 1, "a": "\\u003a", "b": 2}', True),
+        ('{"a": 1, "b": 2, "a": 1}', False),
+    ],
+)
+async def test_a_key_with_two_values_is_not_guessed_at(text, is_refused):
+    result, _ = await run("openai-chat", streamed(piece("add", text, index=0, id="x")))
+    told = result.messages[2]
+    assert (told.is_error, "comes twice" in told.text) == (is_refused, is_refused)
+
+
+def gemini_chunk(text, id="r1", **fields):
+    return {"candidates": [{"content": {"parts": [{"text": text}]}, **fields}], "responseId": id}
+
+
+H, I_STOP = gemini_chunk("H"), gemini_chunk("i", finishReason="STOP")
+
+
+@pytest.mark.parametrize(
+    "chunks",
+    [
+        [H, I_STOP, H, I_STOP],
+        [H, I_STOP, I_STOP],
+        [H, I_STOP, gemini_chunk("Hello", "r2", finishReason="STOP")],
+        [gemini_chunk("H", finishReason="STOP"), I_STOP],
+    ],
+)
+async def test_gemini_says_its_reply_once_and_whole(chunks):
+    assert (await run("gemini", sse(*chunks)))[0].output == "Hi"
+
+
+@pytest.mark.parametrize("name", ["anthropic", "openai-responses"])
+async def test_a_stream_that_begins_again_is_retried(name):
+    events, _ = DIALECTS[name].write(Say("Hello there"))
+    if name == "openai-responses":
+        events.insert(0, {"type": "response.created", "response": {}})
+    _, model = DIALECTS[name].serving(sse(*events[:4], *events), "ok")
+    assert (await Agent(model).run("hi")).output == "ok"
+
+
+@pytest.mark.parametrize(("name", "usual"), [("anthropic", b"end_turn"), ("gemini", b"STOP")])
+async def test_an_unknown_finish_reason_is_masked(name, usual):
+    with pytest.raises(CutReply, match=r"cut the reply: \[REDACTED]$"):
+        await run(name, DIALECTS[name].body("Half").replace(usual, KEY.encode()))

@@ -9,7 +9,7 @@ from itertools import chain, repeat
 import httpx
 import pytest
 
-from covo_fsm import Agent, TransportError, UserMessage
+from covo_fsm import Agent, AuthenticationError, TransportError, UserMessage
 from covo_fsm._support.slots import Slots
 from covo_fsm.providers import ModelRequest, OpenAIChat
 from tests.providers.dialects import DIALECTS, Say
@@ -124,8 +124,9 @@ def test_a_key_function_that_hangs_meets_the_timeout():
         await sleep(1000)
 
     _, model = DIALECTS["gemini"].serving("ok", api_key=key, timeout=10)
-    with pytest.raises(TransportError, match="no content"):
+    with pytest.raises(AuthenticationError, match="api_key function took over 10 s") as caught:
         Clock().run(read(model))
+    assert caught.value.retryable
 
 
 async def test_a_real_stream_of_comments_is_given_up_and_retried(serve):
