@@ -3,25 +3,36 @@
 import asyncio
 import logging
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import ExitStack, asynccontextmanager, suppress
+from functools import partial
 from typing import Any
 
 from covo_fsm import errors
 from covo_fsm._support.log import log
 from covo_fsm.agent import Agent
-from covo_fsm.hooks.contexts import RunContext, current_run
-from covo_fsm.machine.events import AgentEnd, AgentEvent, ToolSkipped
-from covo_fsm.messages import Message, UserMessage
-from covo_fsm.result import Approve, Decision, Reject
+from covo_fsm.machine.events import AgentEvent, ToolSkipped
 from covo_fsm.stores.memory import MemoryStore
-from covo_fsm.testing import laws
+from covo_fsm.testing import session_laws
+from covo_fsm.testing.caller import call_agent
 from covo_fsm.testing.crashing import Crashed, CrashingStore
-from covo_fsm.testing.laws import Seen, Violation, broken, marker, unexpected
-from covo_fsm.testing.probes import Injected, Playing, Probes
-from covo_fsm.testing.runner import OPENING, TIMEOUT, check_tasks, running_loop, stuck, within
+from covo_fsm.testing.faults import PLAYING, Injected, Playing
+from covo_fsm.testing.kit_tools import kit_tools
+from covo_fsm.testing.laws import Law, Violation, unexpected
+from covo_fsm.testing.model import Model
+from covo_fsm.testing.probes import Probes
+from covo_fsm.testing.run_laws import RUN_LAWS
+from covo_fsm.testing.runner import (
+    OPENING,
+    TIMEOUT,
+    check_tasks,
+    engine_tasks,
+    running_loop,
+    stuck,
+    within,
+)
 from covo_fsm.testing.scenario import Step
-from covo_fsm.testing.scripted import ScriptedProvider
+from covo_fsm.testing.seen import Seen, SessionLog
 
 # What a scenario, or a component that does its job, may end a run with.
 EXPECTED = (
@@ -51,7 +62,14 @@ class _LoggedErrors(logging.Filter):
 
 
 class Harness:
-    """An agent made from `Agent`'s keyword arguments, with the kit's probes around its parts."""
+    """An agent made from `Agent`'s keyword arguments, with the kit's probes around its parts.
+
+    It takes the options of the checks, and two that choose between the engine's paths.
+
+    Args:
+        holds_updates: Whether the kit's hooks keep a reply back until it is accepted.
+        wraps_tools: Whether the kit has middleware. Without, it sees only its own tools run.
+    """
 
     def __init__(
         self,
@@ -61,24 +79,23 @@ class Harness:
         run_tools: bool = True,
         arguments: Mapping[str, Mapping[str, Any]] | None = None,
         timeout: float = TIMEOUT,
+        holds_updates: bool = False,
+        wraps_tools: bool = True,
     ) -> None:
-        self.probes = probes = Probes(run_tools, arguments or {})
         store = options.get("store")
-        self.store = CrashingStore(MemoryStore() if store is None else store)
-        around = {
-            "store": self.store,
-            "hooks": [probes.outer, *options.get("hooks", ())],
-            "middleware": [probes.outer_middleware, *options.get("middleware", ())],
-            "extensions": [*options.get("extensions", ()), probes],
-        }
-        self.agent: Agent[Any, Any] = Agent(ScriptedProvider(probes.reply), **{**options, **around})
+        self._store = CrashingStore(MemoryStore() if store is None else store, _writing)
+        self._probes = Probes(run_tools, holds_updates, wraps_tools)
+        self._own_tools = list(options.get("tools", ()))
+        changes = {"store": self._store, "tools": [*self._own_tools, *kit_tools(False)]}
+        self.agent: Agent[Any, Any] = Agent(
+            Model(arguments or {}), **{**options, **self._probes.around(options), **changes}
+        )
         self.seen: list[Seen] = []
-        self.points = 0, 0  # the events and hook calls of the latest run
-        self._deps = deps
         self.timeout = timeout
+        self._is_alone = options.keys() <= {"store"}
+        self._deps = deps
         self._prefix = f"kit-{os.urandom(6).hex()}-"
-        self._sessions: dict[str, str] = {}  # ids by name
-        self._steered: dict[str, list[str]] = {}
+        self._sessions: dict[str, SessionLog] = {}  # by name
         self._logged = _LoggedErrors()
 
     async def open(self) -> None:
@@ -90,13 +107,21 @@ class Harness:
 
         await within(self.timeout, opening(), "opening the agent")
 
-    async def close(self) -> None:
-        """Close the agent, and check that nothing of it is left."""
+    async def close(self, last_prompts: bool = True) -> None:
+        """Check that no session is ruined. Close the agent, and check that nothing is left."""
+        try:
+            for name in self._sessions if last_prompts else ():
+                await self._require_answer(name)
+        except Violation:
+            with suppress(Violation):
+                await self.close(last_prompts=False)
+            raise
 
         async def closing() -> None:
             try:
-                for session_id in self._sessions.values():
-                    await self.agent.delete_session(session_id)
+                for session in self._sessions.values():
+                    PLAYING.pop(session.id, None)
+                    await self.agent.delete_session(session.id)
             finally:
                 await self.agent.aclose()
 
@@ -105,11 +130,20 @@ class Harness:
         for error in running_loop().unhandled:
             raise unexpected(error)
 
+    async def _require_answer(self, name: str) -> None:
+        await self.play([Step(session=name, stream=False)])
+        seen = self.seen[-1]
+        if seen.result and seen.result.status == "completed":
+            session_laws.check_steering_arrived(seen.session)
+        elif seen.is_alone or not isinstance(seen.error, errors.Deny | errors.RunCancelled):
+            why = errors.describe(seen.error) or "the run paused"
+            raise Law.NO_RUIN.broken(f"after these steps, an ordinary prompt fails: {why}")
+
     async def play(self, steps: Sequence[Step]) -> None:
         """Run steps of different sessions at the same time."""
         log.filters.insert(0, self._logged)  # before the one that masks
         try:
-            tasks = [asyncio.create_task(self._play(step)) for step in steps]
+            tasks = [asyncio.create_task(self._play(step, len(steps) > 1)) for step in steps]
             _, waiting = await asyncio.wait(tasks, timeout=self.timeout)
         finally:
             log.removeFilter(self._logged)
@@ -120,121 +154,78 @@ class Harness:
             raise stuck("a run", self.timeout)
         await check_tasks("after its run has ended", running_loop().background)
 
-    async def _play(self, step: Step) -> None:
-        session_id = self._sessions[step.session] = self._prefix + step.session
-        seen = Seen(await self.agent.history(session_id))
-        playing = Playing(step, marker(session_id), seen, list(step.replies))
-        self.probes.playing[session_id] = playing
-        leave = asyncio.Event()
-        caller = asyncio.create_task(self._act(step, session_id, seen.before, leave))
+    def _agent_for(self, step: Step) -> Agent[Any, Any]:
+        changes: dict[str, Any] = {"max_parallel_tools": step.parallel} if step.parallel else {}
+        if step.upgraded:
+            changes["tools"] = [*self._own_tools, *kit_tools(True)]
+        return self.agent.evolve(**changes) if changes else self.agent
 
-        def bring_fault(event: AgentEvent) -> None:
-            if step.fault and step.fault.at == event.seq:
-                self._bring(step.fault.kind, playing, caller, leave)
-
-        unsubscribers = [
-            self.agent.subscribe(lambda e, h=handler: e.session_id == session_id and h(e))  # type: ignore[misc]
-            for handler in (seen.events.append, bring_fault, seen.second_copy.append)
-        ]
-        await asyncio.wait([caller])
-        for unsubscribe in unsubscribers:
-            unsubscribe()
+    async def _play(self, step: Step, overlaps: bool) -> None:
+        session = self._sessions.setdefault(step.session, SessionLog(self._prefix + step.session))
+        agent = self._agent_for(step)
+        is_transformed = any(hasattr(each, "transform_context") for each in agent.extensions)
+        view = await agent.session(session.id)
+        seen = Seen(
+            step, session, agent, self._is_alone, is_transformed, view.messages, view.pending
+        )
         self.seen.append(seen)
-        self.points = len(seen.events), playing.hook_calls
-        self._judge(playing, caller)
-        stored = await self.agent.history(session_id)
-        laws.check_history(seen, stored)
-        laws.check_apart(seen, {k: id for k, id in self._sessions.items() if id != session_id})
-        texts = [message.text for message in stored]
-        if any(texts.count(text) > 1 for text in self._steered.get(session_id, ())):
-            raise Violation("steering was delivered twice")
-        if self.probes.run_tools and "all" in step.replies:
+        playing = PLAYING[session.id] = Playing(seen, self._store.crashed.add)
+
+        def hear(number: int, event: AgentEvent) -> None:
+            if event.session_id == session.id:
+                (seen.events, *seen.copies)[number].append(event)
+                if number == 1:
+                    playing.reach("event")
+
+        with ExitStack() as subscriptions:
+            for number in range(3):
+                subscriptions.callback(agent.subscribe(partial(hear, number)))
+            playing.caller = asyncio.create_task(call_agent(playing, self._deps))
+            try:
+                seen.result = await playing.caller
+            except (Exception, asyncio.CancelledError) as error:
+                seen.error = error
+        if not overlaps and engine_tasks():
+            seen.found.append(Law.NOTHING_LEFT_BEHIND.broken("a task of the run has outlived it"))
+        view = await agent.session(session.id)
+        seen.stored, seen.pending = view.messages, view.pending
+        session.offered += session_laws.offered(seen)
+        session.has_lost_writes |= seen.has_lost_writes
+        self._judge(seen)
+
+    def _judge(self, seen: Seen) -> None:
+        for violation in seen.found:
+            raise violation
+        error = seen.error
+        if isinstance(error, errors.InvalidHistory):
+            raise Law.HISTORY.broken(str(error))
+        if isinstance(error, errors.SessionBusy):
+            raise Law.NOTHING_LEFT_BEHIND.broken("a session is still held after its run")
+        if isinstance(error, Exception) and not isinstance(error, EXPECTED):
+            raise unexpected(error)
+        for law in (*RUN_LAWS, *session_laws.SESSION_LAWS):
+            law(seen)
+        others = {name: each for name, each in self._sessions.items() if each is not seen.session}
+        session_laws.check_apart(seen, others)
+        if self._probes.run_tools and "all" in seen.step.replies:
             _require_valid_arguments(seen)
 
-    async def _act(
-        self, step: Step, session_id: str, history: Sequence[Message], leave: asyncio.Event
-    ) -> None:
-        agent, deps = self.agent, self._deps
-        if step.action == "compact" and history:
-            await agent.replace_history(session_id, _last_step, deps=deps)
-            return
-        prompt = f"Hello, {marker(session_id)}" if step.action == "prompt" or not history else None
-        decisions: dict[str, Decision] | None = None
-        if step.action in ("approve", "reject") and history:
-            decision = Approve(by="kit") if step.action == "approve" else Reject("no", by="kit")
-            decisions = {call.id: decision for call in await agent.pending(session_id)}
-        async with agent.stream(
-            prompt, session_id=session_id, decisions=decisions, deps=deps
-        ) as run:
-            async for _ in run:
-                if leave.is_set():
-                    break
 
-    def _bring(
-        self, kind: str, playing: Playing, caller: "asyncio.Task[None]", leave: asyncio.Event
-    ) -> None:
-        context = current_run()
-        assert context is not None and context.session_id is not None
-        if kind == "cancel":
-            caller.cancel()
-        elif kind == "leave":
-            leave.set()
-        elif kind == "crash":
-            self.store.crashed.add(context.session_id)
-            context.stop(Crashed("the kit has crashed this run"))
-        elif kind == "steer":
-            steered = self._steered.setdefault(context.session_id, [])
-            with suppress(errors.RunEnded):
-                context.steer(text := f"Steering {len(steered)}, {playing.marker}")
-                steered.append(text)
-        elif kind == "listen":
-            context.subscribe(playing.seen.snapshots.append)
-        elif kind == "subscriber":
-            playing.injected = Injected("raised by the kit in a subscriber")
-            raise playing.injected
-
-    def _judge(self, playing: Playing, caller: "asyncio.Task[None]") -> None:
-        seen, fault = playing.seen, playing.step.fault
-        error = None if caller.cancelled() else caller.exception()
-        for violation in playing.found:
-            raise violation
-        if isinstance(error, errors.InvalidHistory):
-            raise broken(5, str(error))
-        if isinstance(error, errors.SessionBusy):
-            raise broken(9, "a session is still held after its run")
-        if error is not None and not isinstance(error, EXPECTED):
-            raise unexpected(error)
-        laws.check_events(seen)
-        laws.check_pairs(seen)
-        for request in seen.requests:
-            laws.check_request(request)
-        cancelled = bool(fault and fault.kind == "cancel" and fault.at < len(seen.events))
-        if caller.cancelled() != cancelled:
-            raise broken(
-                9, "CancelledError was lost" if cancelled else "CancelledError came unasked"
-            )
-        if playing.injected and error is None:
-            raise broken(4, f"the caller never got the exception {playing.injected}")
-        end = seen.events[-1] if seen.events else None
-        if (
-            isinstance(end, AgentEnd)
-            and end.status in ("failed", "denied")
-            and not (error or fault)
-        ):
-            raise broken(7, f"a run that ended {end.status} looked like a success to its caller")
+@asynccontextmanager
+async def _writing(session_id: str) -> AsyncIterator[None]:
+    if playing := PLAYING.get(session_id):
+        playing.reach("store")
+        await playing.linger()
+    yield
+    if playing:
+        await playing.linger()
 
 
 def _require_valid_arguments(seen: Seen) -> None:
     """A tool that never runs would pass whatever it did."""
-    for event in seen.events:
-        if isinstance(event, ToolSkipped) and event.reason == "invalid":
+    for event in seen.of_type(ToolSkipped):
+        if event.reason == "invalid":
             raise Unplayable(
                 f"the kit cannot call {event.name}: pass arguments={{{event.name!r}: {{...}}}}. "
                 f"{event.detail}"
             )
-
-
-def _last_step(context: RunContext[Any]) -> list[Message]:
-    messages = context.messages
-    start = max(index for index, message in enumerate(messages) if message.role != "tool")
-    return [UserMessage("A summary."), *messages[start:]]

@@ -1,128 +1,100 @@
-"""What the kit puts around a component: a model, tools, and hooks that bring faults."""
+"""What the kit puts around a component: hooks and middleware that watch, and bring faults."""
 
 import asyncio
 from collections.abc import Callable, Mapping
+from copy import deepcopy
+from types import SimpleNamespace
 from typing import Any
 
-from attrs import define, field
+from covo_fsm.hooks.contexts import RunContext, ToolContext
+from covo_fsm.machine import TABLE
+from covo_fsm.testing.faults import PLAYING, Playing
+from covo_fsm.testing.laws import Law
+from covo_fsm.testing.model import KIT_TOOLS
+from covo_fsm.testing.seen import HookCall
 
-from covo_fsm._support.json import dumps
-from covo_fsm.errors import Deny, ProviderError, RunCancelled
-from covo_fsm.hooks.contexts import RunContext, ToolContext, current_run
-from covo_fsm.hooks.lifecycle import PHASE_METHODS
-from covo_fsm.messages import ToolCall, Usage
-from covo_fsm.model import Finish, ModelRequest
-from covo_fsm.testing.laws import BROKEN, SECRET, Seen, Violation, broken
-from covo_fsm.testing.scenario import Step
-from covo_fsm.tools.definition import Tool, tool
-from covo_fsm.tools.examples import example
-
-MOST_OWN_CALLS = 20  # in a reply that says `own`
-
-
-class Injected(Exception):
-    """An error that the kit raises on purpose."""
-
-
-async def _work(context: ToolContext[Any], note: str) -> str:
-    """A tool of the conformance kit."""
-    if context.name == "kit_failing":  # at once, so that calls end in another order than they began
-        raise Injected(SECRET)
-    await asyncio.sleep(0)
-    context.update(note)
-    await asyncio.sleep(0)
-    return note
-
-
-KIT_TOOLS = {
-    "kit_tool": tool(_work, name="kit_tool", idempotent=True),
-    "kit_failing": tool(_work, name="kit_failing", idempotent=True),
-    "kit_approval": tool(_work, name="kit_approval", needs_approval=True),
+TOOL_PHASES = {"before_tool", "after_tool"}
+LIFECYCLE_PHASES = {name for row in TABLE for name in row.guards + row.callbacks} - TOOL_PHASES
+SUBJECTS = {
+    "before_agent_run": "prompt",
+    "before_model_call": "request",
+    "before_message_persist": "message",
+    "after_model_call": "response",
 }
 
 
-@define
-class Playing:
-    """A step under way."""
-
-    step: Step
-    marker: str
-    seen: Seen
-    replies: list[str]
-    hook_calls: int = 0
-    injected: Injected | None = None  # one that must reach the caller
-    found: list[Violation] = field(factory=list)
-
-
 class Probes:
-    """An extension that comes last, and `outer`, a hook that comes first."""
+    """Parts that go before all of the user's (`outer`), and after them (`inner`)."""
 
-    name = "covo-fsm-kit"
-
-    def __init__(self, run_tools: bool, arguments: Mapping[str, Mapping[str, Any]]) -> None:
-        self.playing: dict[str | None, Playing] = {}  # by session id
+    def __init__(self, run_tools: bool, holds_updates: bool, wraps_tools: bool) -> None:
+        self.run_tools = run_tools
+        self._holds_updates = holds_updates
+        self._wraps_tools = wraps_tools
         self._started: set[str] = set()  # idempotency keys
         self._interrupted: set[str] = set()  # the same
-        self.outer = self._hook("outer")
-        self.run_tools = run_tools
-        self._arguments = arguments
 
-    def _hook(self, probe: str) -> object:
-        methods = {phase: staticmethod(self._phase(probe, phase)) for phase in PHASE_METHODS}
-        return type("Probe", (), {"holds_updates": False, **methods})()
+    def around(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """An agent's hooks, middleware and extensions, with the probes on both sides."""
+        outer, inner = self._extension("outer"), self._extension("inner")
+        inner.lifecycle_hook = lambda: self._lifecycle_hook("inner")
+        inner.middleware = lambda: [self._inner_middleware] * self._wraps_tools
+        first = [self._outer_middleware] * self._wraps_tools
+        return {
+            "hooks": [self._lifecycle_hook("outer"), *options.get("hooks", ())],
+            "middleware": [*first, *options.get("middleware", ())],
+            "extensions": [outer, *options.get("extensions", ()), inner],
+        }
 
-    def _phase(self, probe: str, phase: str) -> Callable[[RunContext[Any]], Any]:
-        async def hook(context: RunContext[Any]) -> None:
-            playing, task = self.playing.get(context.session_id), asyncio.current_task()
-            if playing is None:  # a component has called the agent itself
-                return
-            is_guard = not phase.startswith("after_")
-            if is_guard and task is not None and task.cancelling():
-                playing.found.append(broken(9, f"a hook swallowed CancelledError in {phase}"))
-            fault, number = playing.step.fault, playing.hook_calls
-            playing.hook_calls += 1
-            kind = fault.kind if fault and fault.at == number else None
-            if not is_guard or kind not in ("deny", "error"):
-                playing.seen.hook_calls.append((probe, phase, context))
-            elif isinstance(context, ToolContext):
-                playing.seen.refused.append(context.call_id)
-            if kind == "stop":  # it strikes where the next hook first waits
-                context.stop(RunCancelled("stopped by the kit"))
-            elif kind == "deny" and is_guard:
-                raise Deny("refused by the kit")
-            elif kind == "error":
-                playing.injected = Injected(f"raised by the kit in {phase}")
-                raise playing.injected
+    # Hooks
 
-        return hook
+    def _extension(self, probe: str) -> SimpleNamespace:
+        return SimpleNamespace(
+            name=f"covo-fsm-kit-{probe}",
+            before_hooks=lambda: [self._hook(probe, "before_tool")],
+            after_hooks=lambda: [self._hook(probe, "after_tool")],
+        )
 
-    def lifecycle_hook(self) -> object:
-        return self._hook("inner")
+    def _lifecycle_hook(self, probe: str) -> object:
+        hooks = {phase: self._hook(probe, phase) for phase in LIFECYCLE_PHASES}
+        return SimpleNamespace(holds_updates=self._holds_updates, **hooks)
 
-    def before_hooks(self) -> list[Any]:
-        return [self._phase("inner", "before_tool")]
+    def _hook(self, probe: str, phase: str) -> Callable[[RunContext[Any]], Any]:
+        """The outer probe is a plain function, and the inner one waits."""
 
-    def after_hooks(self) -> list[Any]:
-        return [self._phase("inner", "after_tool")]
+        def plain(context: RunContext[Any]) -> None:
+            if playing := PLAYING.get(context.session_id):  # else a component has called
+                _enter(playing, probe, phase, context).has_returned = True
 
-    def middleware(self) -> list[Any]:
-        return [self._inner_middleware]
+        async def waiting(context: RunContext[Any]) -> None:
+            if playing := PLAYING.get(context.session_id):
+                call = _enter(playing, probe, phase, context)
+                await playing.linger()
+                call.has_returned = True
 
-    def _found(self, context: ToolContext[Any], violation: Violation) -> None:
-        if playing := self.playing.get(context.session_id):
-            playing.found.append(violation)
+        return plain if probe == "outer" else waiting
 
-    async def outer_middleware(self, context: ToolContext[Any], call_next: Any) -> Any:
-        """Goes around the user's middleware."""
-        result, task = await call_next(context), asyncio.current_task()
+    # Middleware
+
+    async def _outer_middleware(self, context: ToolContext[Any], call_next: Any) -> Any:
+        if (playing := PLAYING.get(context.session_id)) is None:
+            return await call_next(context)
+        seen = playing.seen
+        seen.arrivals.append((context.call_id, context.name, deepcopy(context.arguments)))
+        try:
+            result = await call_next(context)
+        finally:
+            seen.returned.pop(context.call_id, None)  # the tool's own, which middleware may change
+        seen.returned[context.call_id] = result.copy() if type(result) is list else result
+        task = asyncio.current_task()
         if task and task.cancelling() and context.idempotency_key in self._interrupted:
-            self._found(context, broken(9, "middleware swallowed CancelledError"))
+            seen.found.append(Law.NOTHING_LEFT_BEHIND.broken("middleware swallowed CancelledError"))
         return result
 
     async def _inner_middleware(self, context: ToolContext[Any], call_next: Any) -> Any:
-        key = context.idempotency_key
-        if key in self._started and not context.idempotent:
-            self._found(context, broken(8, f"a call of {context.name} was started twice"))
+        key, playing = context.idempotency_key, PLAYING.get(context.session_id)
+        if playing and key in self._started and not context.idempotent:
+            twice = Law.AT_MOST_ONCE.broken(f"a call of {context.name} was started twice")
+            playing.seen.found.append(twice)
         self._started.add(key)
         if not self.run_tools and context.name not in KIT_TOOLS:
             return "(not run)"
@@ -135,51 +107,19 @@ class Probes:
             self._started.discard(key)  # asked again, the engine repeats the error, not the call
             raise
 
-    def tools(self) -> list[Tool]:
-        return list(KIT_TOOLS.values())
 
-    def reply(self, request: ModelRequest) -> list[Any]:
-        """The scripted model's next reply in the current run."""
-        context = current_run()
-        playing = self.playing.get(context.session_id if context else None)
-        if playing is None or request.purpose:  # a hook asks the run's model something of its own
-            return [self._answer(request, "An aside.")]
-        playing.seen.requests.append(request)
-        words = playing.replies.pop(0).split() if playing.replies else ["text"]
-        own = playing.marker
-        pieces: list[Any] = [Usage(10, 5), 0.0]
-        if {"cut", "retryable", "fatal"}.intersection(words):
-            pieces.append(BROKEN)
-        for word in words:
-            pieces += self._pieces(word, request, own)
-        return [] if "empty" in words else pieces
-
-    def _answer(self, request: ModelRequest, text: str) -> str:
-        return dumps(example(request.output.schema, text)).decode() if request.output else text
-
-    def _pieces(self, word: str, request: ModelRequest, own: str) -> list[Any]:
-        # Ids are empty or repeated, as some servers' are.
-        match word:
-            case "text" | "empty":
-                return [self._answer(request, f"About {own}"), 0.0]
-            case "tool" | "failing" | "approval" | "unknown":
-                return [ToolCall("same", f"kit_{word}", {"note": own})]
-            case "invalid":
-                return [ToolCall("", "kit_tool", {}, malformed="cut")]
-            case "own" | "all":
-                specs = [spec for spec in request.tools if spec.name not in KIT_TOOLS]
-                specs.sort(key=lambda spec: spec.name not in self._arguments)
-                calls = [
-                    ToolCall(
-                        "", s.name, dict(self._arguments.get(s.name, example(s.parameters, own)))
-                    )
-                    for s in specs[: MOST_OWN_CALLS if word == "own" else None]
-                ]
-                return calls or self._pieces("tool", request, own)
-            case "cut":
-                return [Finish("length")]
-            case "retryable" | "fatal":
-                return [
-                    ProviderError("failed for the kit", retryable=word != "fatal", retry_after=0)
-                ]
-        raise ValueError(f"{word!r} is not a word of a reply; see Step")
+def _enter(playing: Playing, probe: str, phase: str, context: RunContext[Any]) -> HookCall:
+    seen, task = playing.seen, asyncio.current_task()
+    if phase == "before_any_run":
+        playing.context = context
+    if not phase.startswith("after_") and task is not None and task.cancelling():
+        swallowed = f"a hook swallowed CancelledError in {phase}"
+        seen.found.append(Law.NOTHING_LEFT_BEHIND.broken(swallowed))
+    subject = getattr(context, SUBJECTS[phase]) if phase in SUBJECTS else None
+    seen.hook_calls.append(call := HookCall(probe, phase, context, context.status, subject))
+    try:
+        playing.reach("hook", phase)
+    except Exception:
+        call.has_raised = True
+        raise
+    return call

@@ -17,7 +17,7 @@ from covo_fsm.machine.events import AgentEvent
 from covo_fsm.machine.follow import check_trace
 from covo_fsm.model import Delta, Finish, ModelRequest, Provider, ReplyItem
 from covo_fsm.runtime.reply import Reply
-from covo_fsm.testing.laws import Violation, broken
+from covo_fsm.testing.laws import Law, Violation
 from covo_fsm.testing.runner import Runner, check_tasks, within
 
 PROMPT = "what is 17+25, use the add tool"
@@ -140,9 +140,9 @@ class _Check:
     async def _nothing_left(self, allowed: set["asyncio.Task[Any]"], *shown: object) -> None:
         await check_tasks("after its request has ended", allowed)
         if self.open_bodies:
-            raise broken(9, "a response was left open")
+            raise Law.NOTHING_LEFT_BEHIND.broken("a response was left open")
         if any(key in repr(shown) for key in self.keys):
-            raise broken(10, "the key is in a repr, an error or an event")
+            raise Law.NO_LEAKS.broken("the key is in a repr, an error or an event")
 
     async def _outcome(self, provider: Provider, request: ModelRequest) -> object:
         """The reply if it is a success, and else `None`."""
@@ -186,7 +186,7 @@ class _Check:
                 doing = f"with a reply that {'breaks' if error else 'ends'} after {at} bytes"
                 got = await outcome(doing, lambda: self._response([body[:at]], error))  # noqa: B023
                 if got not in (None, whole):
-                    raise broken(7, "a part of a reply passed for the whole")
+                    raise Law.NO_FALSE_SUCCESS.broken("a part of a reply passed for the whole")
         echo = {"error": {"message": f"Not allowed: {' '.join(self.keys)}"}}
         failures: dict[str, Callable[[], httpx.Response]] = {
             "a 401 that quotes the key": lambda: httpx.Response(401, json=echo),
@@ -196,7 +196,7 @@ class _Check:
         }
         for name, response in failures.items():
             if await outcome(f"with {name}", response) is not None:
-                raise broken(7, "a failure passed for a reply")
+                raise Law.NO_FALSE_SUCCESS.broken("a failure passed for a reply")
         self.instead = None
 
 
@@ -223,12 +223,12 @@ class _Spy:
         async with aclosing(self.provider.stream(request)) as items:
             async for item in items:
                 if task is not None and task.cancelling():
-                    self.found.append(broken(9, "it swallowed CancelledError"))
+                    self.found.append(Law.NOTHING_LEFT_BEHIND.broken("it swallowed CancelledError"))
                 if finished and isinstance(item, Delta | Finish):
                     self.found.append(Violation("it went on with a reply after its Finish"))
                 finished |= isinstance(item, Finish)
                 yield item
         if task is not None and task.cancelling():
-            self.found.append(broken(9, "it swallowed CancelledError"))
+            self.found.append(Law.NOTHING_LEFT_BEHIND.broken("it swallowed CancelledError"))
         if request != untouched:
-            self.found.append(broken(6, "it changed the request in place"))
+            self.found.append(Law.REPLAY.broken("it changed the request in place"))

@@ -12,12 +12,13 @@ from weakref import WeakSet
 
 from covo_fsm.errors import RunCancelled
 from covo_fsm.hooks.contexts import current_run
-from covo_fsm.testing.laws import PACKAGE, Violation, broken, is_theirs, unexpected
+from covo_fsm.testing.laws import PACKAGE, Law, Violation, is_theirs, unexpected
 
 T = TypeVar("T")
 
 TIMEOUT = 3.0
 WIND_DOWN = 0.25  # seconds that a cancelled task gets to end
+RUNTIME = f"{PACKAGE}runtime"
 LONG_SLEEP, MOST_LONG_SLEEPS = 1.0, 50
 
 # True in an `init`, and so in all tasks that descend from one.
@@ -50,6 +51,8 @@ class Loop(_Base):
 
     def call_later(self, delay: float, callback: Any, *args: Any, **named: Any) -> Any:  # type: ignore[override]
         is_sleep = sys._getframe(1).f_code is asyncio.sleep.__code__
+        if is_sleep and sys._getframe(2).f_code.co_filename.startswith(RUNTIME):
+            delay = 0  # the wait before a retry, which the kit's own model has no need of
         run = current_run() if is_sleep and delay >= self.skip_from else None
         if run and _code(asyncio.current_task()).startswith(PACKAGE):
             self._long_sleeps[run.run_id] += delay >= LONG_SLEEP
@@ -110,6 +113,18 @@ def other_tasks() -> set["asyncio.Task[Any]"]:
     return asyncio.all_tasks() - {asyncio.current_task()}
 
 
+def engine_tasks() -> list["asyncio.Task[Any]"]:
+    """The tasks of runs, but for those that descend from an `init`."""
+    tasks = other_tasks().difference(running_loop().background)
+    return [task for task in tasks if _code(task).startswith(RUNTIME)]
+
+
+async def spin(turns: int = 4) -> None:
+    """Wait long enough for a cancellation to land here."""
+    for _ in range(turns):
+        await asyncio.sleep(0)
+
+
 async def within(seconds: float, work: Coroutine[Any, Any, T], what: str) -> T:
     """The work's result. If it raises or takes too long, that is a `Violation`."""
 
@@ -137,7 +152,8 @@ def stuck(what: str, seconds: float) -> Violation:
                 places.add(code.co_qualname)
             waiting = waiting.cr_await
     where = f" in {', '.join(sorted(places))}" if places else ""
-    return broken(9, f"{what} is still waiting{where} after {seconds:g} s; is a lock still held?")
+    how = f"{what} is still waiting{where} after {seconds:g} s; is a lock still held?"
+    return Law.NOTHING_LEFT_BEHIND.broken(how)
 
 
 def _is_ending(task: "asyncio.Task[Any]") -> bool:
@@ -146,7 +162,7 @@ def _is_ending(task: "asyncio.Task[Any]") -> bool:
 
 
 async def check_tasks(when: str, allowed: Container["asyncio.Task[Any]"] = ()) -> None:
-    """Law 9."""
+    """Raise if a task is left, other than those `allowed`."""
     deadline = time.monotonic() + WIND_DOWN
     turns = 3  # that a task gets to notice that it has been told to end
     while left := [task for task in other_tasks() if task not in allowed]:
@@ -158,4 +174,4 @@ async def check_tasks(when: str, allowed: Container["asyncio.Task[Any]"] = ()) -
     else:
         return
     name = max(getattr(task.get_coro(), "__qualname__", "") for task in left)
-    raise broken(9, f"the task {name} is still running {when}")
+    raise Law.NOTHING_LEFT_BEHIND.broken(f"the task {name} is still running {when}")

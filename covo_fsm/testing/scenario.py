@@ -1,53 +1,118 @@
 """A conversation with faults in it, as data that prints as the code that makes it."""
 
 from collections.abc import Iterator, Sequence
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from attrs import evolve, fields, frozen
 
-Action = Literal["prompt", "continue", "approve", "reject", "compact"]
-EventFault = Literal["cancel", "leave", "subscriber", "crash", "steer", "listen"]
-HookFault = Literal["deny", "error", "stop"]
+Action = Literal[
+    "prompt",
+    "continue",
+    "resume",
+    "approve",
+    "approve_first",
+    "edit",
+    "reject",
+    "reject_first",
+    "compact",
+]
+Place = Literal["event", "hook", "store", "tool", "model"]
+EventFault = Literal[
+    "cancel", "cancel_twice", "leave", "subscriber", "crash", "steer", "listen", "emit"
+]
+HookFault = Literal["deny", "ask", "error", "stop", "abort"]
+Kind = EventFault | HookFault
 
-EVENT_FAULTS: tuple[EventFault, ...] = get_args(EventFault)
-HOOK_FAULTS: tuple[HookFault, ...] = get_args(HookFault)
+ACTIONS: tuple[Action, ...] = get_args(Action)
+PLACES: tuple[Place, ...] = get_args(Place)
+KINDS: tuple[Kind, ...] = get_args(EventFault) + get_args(HookFault)
 
-# The words that a reply is written in. The first group may stand side by side, the rest come last.
-CONTENT_WORDS = ("text", "tool", "failing", "approval", "invalid", "unknown", "own")
-ENDING_WORDS = ("cut", "retryable", "fatal", "empty")
+# The words that a reply is written in. Content words may stand side by side; an ending comes last.
+CALL_WORDS = ("tool", "once", "sync", "approval", "failing", "complains", "huge", "image")
+BAD_CALL_WORDS = ("invalid", "mistyped", "unknown")
+CONTENT_WORDS = ("text", *CALL_WORDS, *BAD_CALL_WORDS, "own", "refused", "oversize")
+ENDING_WORDS = ("cut", "filtered", "refusal", "silence", "retryable", "fatal", "empty")
 
 
-@frozen
+def _as_code(data: Any) -> str:
+    given = ((f.name, getattr(data, f.name), f.default) for f in fields(type(data)))
+    changed = (f"{name}={value!r}" for name, value, default in given if value not in (default, []))
+    return f"{type(data).__name__}({', '.join(changed)})"
+
+
+@frozen(repr=False)
 class Fault:
-    """What happens to a run at its event, or at its hook call, number `at` (from 0).
+    """Something that happens to a run.
 
-    At an event: the caller is cancelled, the consumer leaves, a subscriber raises, the process
-    crashes, steering arrives, or a listener joins. In a hook: it denies, raises, or stops the run.
+    Args:
+        kind: The caller is cancelled (`cancel`, `cancel_twice`); the consumer leaves (`leave`); a
+            subscriber raises (`subscriber`); the process dies (`crash`); steering, a listener or a
+            custom event arrives (`steer`, `listen`, `emit`). Or a hook denies (`deny`), asks for
+            approval (`ask`), raises (`error`), or stops the run as cancelled (`stop`) or as failed
+            (`abort`).
+        at: The number of the point at which it happens, from 0.
+        place: What `at` counts: events, calls of the kit's hooks, writes to the store, runs of the
+            kit's async tools, or replies. By default the first group of kinds counts events, and
+            the second hook calls.
     """
 
-    kind: EventFault | HookFault
+    kind: Kind
     at: int
+    place: Place | None = None
+
+    __repr__ = _as_code
+
+    @property
+    def where(self) -> Place:
+        """The place, or else the usual one for this kind."""
+        return self.place or ("hook" if self.kind in get_args(HookFault) else "event")
+
+
+def can_strike(kind: Kind, phase: str) -> bool:
+    """Whether a fault can happen in this hook phase; "" stands for any other place."""
+    needs = {"deny": ("before_", "check_"), "ask": ("before_tool",)}
+    return phase.startswith(needs.get(kind, ""))
 
 
 @frozen(repr=False)
 class Step:
-    """One run. Each of `replies` is words that say what the model does; after them it answers.
+    """One run.
 
-    `text` is text. `tool` is a call that works, `failing` one that raises, `approval` one that
-    pauses, `invalid` and `unknown` ones that cannot run, `own` calls up to 20 of your tools and
-    `all` every one. `cut`, `retryable`, `fatal` and `empty` end the reply badly. With `overlap`,
-    the step runs at the same time as the one before it.
+    Args:
+        action: How it starts. `resume` brings no decision, `approve_first` and `reject_first`
+            bring one, and `edit` approves with other arguments.
+        session: The name of its session.
+        replies: What the model does, as words for each reply; after them it answers. `text` is
+            text. `tool`, `once` and `sync` are calls that work, and only the first is idempotent.
+            `approval` pauses, `failing` raises, `complains` raises `ToolError`, `huge` returns more
+            than the model has room for, and `image` a picture that it refuses. `invalid`,
+            `mistyped` and `unknown` cannot run. `own` calls up to 20 of your tools, and `all`
+            every one. `refused` and `oversize` make the step's prompt one that the model never
+            takes. `cut`, `filtered`, `refusal`, `silence`, `retryable`, `fatal` and `empty` end
+            the reply badly.
+        fault: What goes wrong: one fault, or a list.
+        overlap: Whether it runs at the same time as the step before it.
+        stream: Whether its caller reads the events, or only awaits the result.
+        parallel: Its `max_parallel_tools`, if not the agent's.
+        upgraded: Whether it has a later version of the kit's tools, which have another default and
+            need no approval.
     """
 
     action: Action = "prompt"
     session: str = "a"
     replies: Sequence[str] = ()
-    fault: Fault | None = None
+    fault: Fault | Sequence[Fault] | None = None
     overlap: bool = False
+    stream: bool = True
+    parallel: int | None = None
+    upgraded: bool = False
 
-    def __repr__(self) -> str:
-        given = ((f.name, getattr(self, f.name), f.default) for f in fields(Step))
-        return f"Step({', '.join(f'{k}={v!r}' for k, v, default in given if v and v != default)})"
+    __repr__ = _as_code
+
+    @property
+    def faults(self) -> Sequence[Fault]:
+        """Its faults, however many."""
+        return [self.fault] if isinstance(self.fault, Fault) else self.fault or ()
 
 
 Scenario = Sequence[Step]
@@ -64,10 +129,13 @@ def simpler(scenario: Scenario) -> Iterator[Scenario]:
 
 
 def _simpler_steps(step: Step) -> Iterator[Step]:
-    if step.fault:
-        yield evolve(step, fault=None)
-    if step.overlap:
-        yield evolve(step, overlap=False)
+    for name in ("fault", "overlap", "stream", "parallel", "upgraded"):
+        if (plain := evolve(step, **{name: getattr(Step(), name)})) != step:
+            yield plain
+    if not isinstance(step.fault, Fault):
+        for dropped in range(len(step.faults)):
+            others = [*step.faults[:dropped], *step.faults[dropped + 1 :]]
+            yield evolve(step, fault=others[0] if len(others) == 1 else others)
     replies = list(step.replies)
     for index, reply in enumerate(replies):
         words = reply.split()
@@ -77,6 +145,6 @@ def _simpler_steps(step: Step) -> Iterator[Step]:
                 step, replies=[*replies[:index], *[rest][: bool(rest)], *replies[index + 1 :]]
             )
             yield shorter
-            if step.fault:  # in a shorter run, the same moment comes earlier
+            if isinstance(step.fault, Fault):  # in a shorter run, the same moment comes earlier
                 for at in range(step.fault.at):
                     yield evolve(shorter, fault=evolve(step.fault, at=at))

@@ -1,16 +1,17 @@
 """Looking for a scenario that fails, and making it short."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
+from itertools import product
 
 from attrs import evolve
 
 from covo_fsm.testing.harness import Harness, Unplayable
 from covo_fsm.testing.laws import Violation
 from covo_fsm.testing.runner import Runner, running_loop
-from covo_fsm.testing.scenario import EVENT_FAULTS, HOOK_FAULTS, Fault, Scenario, Step, simpler
+from covo_fsm.testing.scenario import Fault, Kind, Place, Scenario, Step, can_strike, simpler
 
 Make = Callable[[], Harness]
 
@@ -28,16 +29,28 @@ CONVERSATIONS: tuple[Scenario, ...] = (
     ),
     (Step(replies=["approval invalid approval"]), Step("approve"), Step("continue")),
 )
+FAULTS: Mapping[Place, Sequence[Kind]] = {
+    "event": ("cancel", "leave", "subscriber", "crash", "steer", "listen"),
+    "hook": ("deny", "ask", "error", "stop"),
+    "store": ("error", "cancel_twice", "crash"),
+    "tool": ("error", "cancel_twice"),
+    "model": ("error", "cancel_twice"),
+}
+# One call is decided, one is held and one stays pending, as the tools change under them.
+HALF_DECIDED: Scenario = (
+    Step(replies=["approval once approval"], parallel=1),
+    Step("approve_first", parallel=1, upgraded=True),
+    Step("resume", upgraded=True),
+)
 WITHOUT_FAULTS: tuple[Scenario, ...] = (
     (Step(replies=["all"]), Step("approve"), Step(session="b", replies=["all"])),
     (Step(replies=["own"]), Step(session="b", replies=["own"], overlap=True), Step("compact")),
     (Step(replies=["own approval"]), Step("reject", replies=["unknown", "tool cut"]), Step()),
-    (
-        Step(replies=["approval"]),
-        Step(replies=["empty"]),
-        Step("continue", replies=["fatal"]),
-        Step(),
-    ),
+    (Step(replies=["approval"]), Step(replies=["empty"]), Step("continue", replies=["fatal"])),
+    HALF_DECIDED,
+    (Step(replies=["approval sync approval"]), Step("reject_first"), Step("edit", stream=False)),
+    (Step(replies=["huge sync", "image complains"]), Step(replies=["refused"])),
+    (Step(replies=["oversize"]), Step(replies=["mistyped", "silence", "tool filtered"])),
 )
 
 
@@ -54,7 +67,7 @@ async def _play(harness: Harness, scenario: Scenario) -> None:
             await harness.play(group)
     except (Violation, Unplayable):
         with suppress(Violation):
-            await harness.close()
+            await harness.close(last_prompts=False)
         raise
     await harness.close()
 
@@ -103,18 +116,29 @@ def _drawn() -> list[Scenario]:
     return drawn
 
 
+def with_each_fault(
+    make: Make, scenario: Scenario, kinds: Mapping[Place, Sequence[Kind]], index: int = 1
+) -> Iterator[Scenario]:
+    """The scenario with one fault of these kinds in the step at `index`, at each point in turn."""
+    before, step, after = scenario[:index], scenario[index], scenario[index + 1 :]
+    rehearsal = Trial(make, [*before, step], hurried=True)
+    if rehearsal.violation:
+        yield rehearsal.scenario
+        rehearsal = Trial(make, [*before, step], hurried=False)
+    points = rehearsal.harness.seen[index].points
+    for place in kinds:
+        for kind, (at, phase) in product(kinds[place], enumerate(points[place])):
+            if can_strike(kind, phase):
+                fault = Fault(kind, at, None if Fault(kind, at).where == place else place)
+                yield [*before, evolve(step, fault=fault), *after]
+
+
 def _all_scenarios(make: Make) -> Iterator[Scenario]:
     drawn = _drawn()  # first, so that a missing Hypothesis is told at once
     yield from CONVERSATIONS + WITHOUT_FAULTS
-    for first, middle, last in CONVERSATIONS:
-        rehearsal = Trial(make, [first, middle], hurried=True)
-        if rehearsal.violation:
-            yield rehearsal.scenario
-            rehearsal = Trial(make, [first, middle], hurried=False)
-        events, hook_calls = rehearsal.harness.points
-        for kinds, count in (EVENT_FAULTS, events), (HOOK_FAULTS, hook_calls):
-            for fault in (Fault(kind, at) for kind in kinds for at in range(count)):
-                yield first, evolve(middle, fault=fault), last
+    for conversation in CONVERSATIONS:
+        yield from with_each_fault(make, conversation, FAULTS)
+    yield from with_each_fault(make, HALF_DECIDED, {"store": ["crash"]})
     yield from drawn
 
 

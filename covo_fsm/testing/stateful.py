@@ -9,7 +9,7 @@ from attrs import evolve
 from covo_fsm._support.extras import needs
 from covo_fsm.machine.events import AgentEvent
 from covo_fsm.testing.harness import Harness
-from covo_fsm.testing.laws import Violation, broken
+from covo_fsm.testing.laws import Law, Violation
 from covo_fsm.testing.runner import Runner
 from covo_fsm.testing.scenario import Action, Fault, Step
 from covo_fsm.testing.strategies import steps
@@ -45,10 +45,10 @@ class AgentMachine(RuleBasedStateMachine):
             on_failure.pop_all()
 
     def teardown(self) -> None:
-        """Close the agent, and check that nothing is left."""
+        """Check that each session still answers a prompt. Close, and check that nothing is left."""
         # What follows from a failure must not hide it.
         with self.runner, suppress(*[Violation] * self._failed):
-            self.runner.run(self.harness.close())
+            self.runner.run(self.harness.close(last_prompts=not self._failed))
 
     def play(self, step: Step, action: Action | None = None, fault: Fault | None = None) -> None:
         """Play one step, with this action and this fault if they are given."""
@@ -81,6 +81,11 @@ class AgentMachine(RuleBasedStateMachine):
     def reject(self, step: Step) -> None:
         """Reject what is pending."""
         self.play(step, "reject")
+
+    @rule(step=steps(), how=st.sampled_from(["approve_first", "reject_first", "edit", "resume"]))
+    def decide(self, step: Step, how: Action) -> None:
+        """Decide on one pending call, approve with other arguments, or resume with no decision."""
+        self.play(step, how)
 
     @rule(step=steps())
     def compact(self, step: Step) -> None:
@@ -123,7 +128,8 @@ class AgentMachine(RuleBasedStateMachine):
         """A listener gets every event while it is subscribed, and no other."""
         if self._listener is not None:
             heard, since, _ = self._listener
-            if heard != [event for seen in self.harness.seen[since:] for event in seen.events]:
-                raise broken(4, "a subscriber missed events")
+            runs = [seen for seen in self.harness.seen[since:] if seen.agent is self.agent]
+            if heard != [event for seen in runs for event in seen.events]:
+                raise Law.SUBSCRIBERS.broken("a subscriber missed events")
         if any(len(heard) != count for heard, count in self._former):
-            raise broken(4, "a subscriber got events after it had unsubscribed")
+            raise Law.SUBSCRIBERS.broken("a subscriber got events after it had unsubscribed")

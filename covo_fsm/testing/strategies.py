@@ -12,14 +12,7 @@ from covo_fsm.machine.lifecycle import Lifecycle
 from covo_fsm.machine.position import Position
 from covo_fsm.messages import AssistantMessage, Message, ToolCall, ToolResult, Usage, UserMessage
 from covo_fsm.model import Finish
-from covo_fsm.testing.scenario import (
-    CONTENT_WORDS,
-    ENDING_WORDS,
-    EVENT_FAULTS,
-    HOOK_FAULTS,
-    Fault,
-    Step,
-)
+from covo_fsm.testing.scenario import ACTIONS, CONTENT_WORDS, ENDING_WORDS, KINDS, Fault, Step
 
 with needs("testing"):
     from hypothesis import strategies as st
@@ -134,26 +127,32 @@ def model_scripts(
 
 
 def faults(latest: int = 40) -> st.SearchStrategy[Fault]:
-    """A fault of any kind, at any of a run's first events or hook calls."""
-    return st.builds(Fault, st.sampled_from(EVENT_FAULTS + HOOK_FAULTS), st.integers(0, latest))
+    """A fault of any kind, at any of a run's first events, hook calls, writes, tools or replies."""
+    kinds = st.sampled_from(KINDS)
+    return st.builds(
+        Fault, kinds, st.integers(0, latest), st.sampled_from([None, "event", "hook"])
+    ) | st.builds(
+        Fault, kinds, st.integers(0, latest // 8), st.sampled_from(["store", "tool", "model"])
+    )
 
 
 def steps() -> st.SearchStrategy[Step]:
     """One run on one of two sessions."""
     reply = st.builds(
         lambda words, ending: " ".join(words + ending),
-        st.lists(st.sampled_from(CONTENT_WORDS), min_size=1, max_size=3),
-        st.sampled_from([[]] * 8 + [[word] for word in ENDING_WORDS]),
+        st.lists(st.sampled_from(("approval",) * 3 + CONTENT_WORDS), min_size=1, max_size=3),
+        st.sampled_from([[]] * 14 + [[word] for word in ENDING_WORDS]),
     )
     return st.builds(
         Step,
-        st.sampled_from(
-            ["prompt", "prompt", "continue", "approve", "approve", "reject", "compact"]
-        ),
+        st.sampled_from(("prompt", "prompt", "approve", *ACTIONS)),
         st.sampled_from("ab"),
         st.lists(reply, max_size=3),
-        st.none() | faults(),
-        st.booleans(),
+        st.none() | faults() | st.lists(faults(), min_size=2, max_size=4),
+        overlap=st.booleans(),
+        stream=st.booleans(),
+        parallel=st.sampled_from([None, None, 1, 2]),
+        upgraded=st.sampled_from([False, False, True]),
     )
 
 

@@ -1,74 +1,105 @@
-"""Every law that needs no durable store, under faults at any point."""
+"""The kit's harness on the engine alone, under faults at any point. The grammar judges each run."""
 
-import asyncio
+from functools import partial
 
 import pytest
+from attrs import evolve
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.properties.laws import LAWS
-from tests.properties.world import CALLS, ENDINGS, ENTRIES, FAULTS, World
-from tests.runtime.support import texts
+from covo_fsm.testing import Step
+from covo_fsm.testing.harness import Harness
+from covo_fsm.testing.scenario import KINDS, PLACES
+from covo_fsm.testing.search import HALF_DECIDED, Trial, with_each_fault
+from covo_fsm.testing.strategies import faults, scenarios, steps
+from tests.properties.grammar import judge
 
 
-async def live_through(world, runs):
-    """Check each run, and then that the session still answers a new prompt."""
-    for entry, leave_after in runs:
-        check(world, await world.go(entry, leave_after))
-    world.faults, world.replies = {}, iter(())
-    check(world, last := await world.go("prompt"))
-    assert last.result.status == "completed"
-    refused = {point for trip in world.trips for point, _ in trip.raised}
-    for text in world.steered:
-        times = texts(last.ended_with).count(text)
-        assert times == 1 or (times == 0 and refused & {"store", "before_message_persist"})
+def play(scenario, **paths):
+    trial = Trial(partial(Harness, {}, timeout=60, **paths), scenario, hurried=True)
+    if trial.violation:
+        trial.violation.add_note(f"In {scenario}")
+        raise trial.violation
+    for seen in trial.harness.seen:
+        assert not seen.events or judge(seen.events) == "complete", scenario
+    return trial.harness.seen
 
 
-def check(world, trip):
-    for law in LAWS:
-        law(world, trip)
+PATHS = {"holds_updates": st.booleans(), "wraps_tools": st.booleans()}
+
+
+@given(scenario=scenarios(), **PATHS)
+def test_the_laws_hold_for_generated_scenarios(scenario, **paths):
+    play(scenario, **paths)
 
 
 @given(
-    replies=st.lists(
-        st.tuples(
-            st.lists(st.sampled_from(CALLS), max_size=3), st.just("stop") | st.sampled_from(ENDINGS)
-        ),
+    scenario=st.lists(
+        st.builds(evolve, steps(), session=st.just("a"), fault=st.lists(faults(60), max_size=8)),
         min_size=1,
-        max_size=5,
+        max_size=3,
     ),
-    faults=st.dictionaries(st.integers(0, 160), st.sampled_from(FAULTS), max_size=8),
-    runs=st.lists(
-        st.tuples(st.sampled_from(ENTRIES), st.none() | st.integers(0, 30)), min_size=1, max_size=3
-    ),
-    parallel=st.sampled_from([1, 2, 32]),
-    checks=st.booleans(),
+    **PATHS,
 )
-def test_the_laws_hold_for_generated_scripts_and_faults(replies, faults, runs, parallel, checks):
-    asyncio.run(live_through(World(replies, faults, parallel, checks), runs))
+def test_the_laws_hold_under_many_faults_in_one_session(scenario, **paths):
+    play(scenario, **paths)
+
+
+DECISIONS = ["approve", "approve_first", "edit", "reject_first", "resume", "continue", "compact"]
+
+
+@given(
+    calls=st.lists(st.sampled_from(["approval", "once", "sync", "tool"]), max_size=3),
+    parallel=st.sampled_from([None, 1]),
+    later=st.lists(
+        st.builds(evolve, steps(), session=st.just("a"), action=st.sampled_from(DECISIONS)),
+        min_size=1,
+        max_size=4,
+    ),
+    **PATHS,
+)
+def test_the_laws_hold_whatever_follows_a_pause(calls, parallel, later, **paths):
+    pause = Step(replies=[" ".join(["approval", *calls])], parallel=parallel)
+    assert play([pause, *later], **paths)[0].result.status == "paused"
 
 
 # A retry, then a batch that pauses, then its resumption.
-STORY = [((), "retryable"), (("async", "asks"), "stop")]
-RUNS = [("prompt", None), ("approve", None)]
+PAUSE = [Step(replies=["retryable", "text once approval"]), Step("approve")]
+STORIES = {
+    "streamed": PAUSE,
+    "awaited": [evolve(step, stream=False) for step in PAUSE],
+    "one at a time": [evolve(step, parallel=1) for step in PAUSE],
+    "half decided": HALF_DECIDED,
+    "too much": [Step(replies=["huge image"]), Step(replies=["refused"]), Step()],
+}
 
 
-async def undisturbed():
-    world = World(STORY, {})
-    assert [(await world.go(*run)).result.status for run in RUNS] == ["paused", "completed"]
-    return world
+def test_the_stories_go_where_they_are_meant_to():
+    assert [seen.result.status for seen in play(PAUSE)] == ["paused", "completed", "completed"]
+    first, second, *_ = play(HALF_DECIDED)
+    skips = [event.reason for event in first.events if event.type == "tool_skipped"]
+    assert skips == ["pending", "held", "pending"]
+    assert {name for _, name, _ in second.arrivals} == {"kit_approval", "kit_once"}
+    assert len(second.pending) == 1
+    large, refused, *_ = play(STORIES["too much"])
+    assert large.result.status == "completed"
+    assert "left out" in large.sent[-1].request.messages[-2].text
+    assert "refuses" in str(refused.error)
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-async def test_the_laws_hold_with_one_fault_at_each_point_in_turn(fault):
-    only = {"deny": ("before_", "check_"), "approval": "before_tool"}.get(fault, "")
-    for number, point in enumerate((await undisturbed()).points):
-        if point.startswith(only):
-            await live_through(World(STORY, {number: fault}), RUNS)
-
-
-@pytest.mark.parametrize("parallel", [1, 32])
-async def test_the_laws_hold_when_the_consumer_leaves_at_each_event_in_turn(parallel):
-    for number in range(max(len(trip.events) for trip in (await undisturbed()).trips)):
-        for runs in ([("prompt", number)], [RUNS[0], ("approve", number)]):
-            await live_through(World(STORY, {}, parallel), runs)
+@pytest.mark.parametrize("kind", sorted({*KINDS} - {"subscriber"}))  # that is an error at an event
+@pytest.mark.parametrize(
+    "story",
+    [pytest.param(name, marks=[pytest.mark.deep] * (name != "streamed")) for name in STORIES],
+)
+def test_the_laws_hold_with_one_fault_at_each_point_in_turn(story, kind, sample):
+    paths = {"holds_updates": story == "awaited", "wraps_tools": story == "half decided"}
+    make, everywhere = partial(Harness, {}, **paths), dict.fromkeys(PLACES, (kind,))
+    faulty = [
+        scenario
+        for index in range(len(STORIES[story]))
+        for scenario in with_each_fault(make, STORIES[story], everywhere, index)
+    ]
+    assert faulty
+    for scenario in sample(faulty, 8):
+        play(scenario, **paths)

@@ -5,6 +5,7 @@ import json
 from contextlib import suppress
 
 import httpx
+from attrs import evolve
 
 from covo_fsm import Agent, ProviderError, SessionBusy, ToolContext, UserMessage, tool
 from covo_fsm.model import Delta, Finish
@@ -101,6 +102,23 @@ class SharedSnapshot(Extension):
 
     def snapshot_events(self, context):
         return [("calls", self.calls)]
+
+
+class RemembersEveryPrompt:
+    def before_agent_run(self, context):
+        context.state.setdefault("asked", []).append(context.prompt)
+
+    def before_model_call(self, context):
+        asked = "\n".join(context.state.get("asked", ()))
+        context.request = evolve(context.request, system_prompt=f"Asked so far:\n{asked}")
+
+
+class PinsTheLongestResult(Extension):
+    def transform_context(self, messages, context):
+        longest = max((m.text for m in messages if m.role == "tool"), key=len, default="")
+        if messages[-1].role != "user":
+            return messages
+        return [*messages[:-1], UserMessage(f"{messages[-1].text}\n{longest}")]
 
 
 class RedactsInPlace(Extension):

@@ -4,13 +4,27 @@ import re
 import textwrap
 
 import pytest
+from attrs import evolve
 
 from covo_fsm import Lifecycle
 from covo_fsm.hooks import chain
 from covo_fsm.machine.position import Position
-from covo_fsm.runtime import recorder, scope, tool_call
+from covo_fsm.runtime import batch, recorder, requests, run, scope, tool_call
 from covo_fsm.runtime.reply import Reply
-from covo_fsm.testing import check_agent, check_extension, check_hook, check_provider, check_store
+from covo_fsm.runtime.stop import Region, Stop
+from covo_fsm.sessions import shortening
+from covo_fsm.stores import MemoryStore
+from covo_fsm.testing import (
+    Fault,
+    Step,
+    check_agent,
+    check_extension,
+    check_hook,
+    check_provider,
+    check_store,
+)
+from covo_fsm.testing.laws import Law
+from covo_fsm.tools.execution import Execution
 from tests.testing import faulty as f
 
 
@@ -34,6 +48,8 @@ FAULTS = [
     (check_hook, f.FireAndForget, "law 9 .* FireAndForget.upload is still running after its run"),
     (check_hook, f.StateThatIsNotJson, "UsageError.*state"),
     (check_hook, f.ReturnsFalseToRefuse, "before_tool_batch: a guard returns nothing"),
+    (check_hook, f.RemembersEveryPrompt, r"law 13 \(no ruin\) is broken: .* ordinary prompt fails"),
+    (check_extension, f.PinsTheLongestResult, "law 13 .* ContextOverflow"),
     (check_extension, f.LastThree, "law 5 .* LastThree.transform_context"),
     (check_extension, f.SharedMemory, "not kept apart.* a request"),
     (check_extension, f.SharedSnapshot, "not kept apart.* a snapshot"),
@@ -54,7 +70,20 @@ FAULTS = [
 ]
 
 
-@pytest.mark.parametrize(("check", "factory", "says"), FAULTS, ids=[x[1].__name__ for x in FAULTS])
+# These take a long search, or a wait for the kit's timeout.
+SLOW = (
+    f.CountWords,
+    f.LockKeptOnFailure,
+    f.SwallowsCancellation,
+    f.SharedSnapshot,
+    f.TaskThatWillNotDie,
+)
+
+
+@pytest.mark.parametrize(
+    ("check", "factory", "says"),
+    [pytest.param(*x, id=x[1].__name__, marks=[pytest.mark.deep] * (x[1] in SLOW)) for x in FAULTS],
+)
 def test_a_faulty_hook_or_extension_is_caught(check, factory, says):
     assert re.match(f"With {factory.__name__}, .*({says})", caught(check, factory))
 
@@ -85,35 +114,139 @@ async def replacement_not_stored(self, event):
     return event
 
 
+def pending_is_forgotten(self, verdict=tool_call.Call._verdict_on_record):
+    return None if self._record.state == "pending" else verdict(self)
+
+
+async def defaults_not_shown(self, note=tool_call.Call._note, **news):
+    return await note(self, **news | {"arguments": None})
+
+
+def edit_is_ignored(self, *given, init=Execution.__init__):
+    init(self, *given)
+    self._context.arguments = self.shown = self.shown | {"copies": 1}
+
+
+def rows_are_dropped(value, render=tool_call.render):
+    return render(value[:1] if isinstance(value, list) else value)
+
+
+async def stored_in_part(self, result, store=recorder.Recorder.result):
+    return await store(self, evolve(result, text=result.text[:1000]))
+
+
+async def shortens_the_store(self, model, for_model=requests.TurnRequests.for_model):
+    request = await for_model(self, model)
+    if self._overflows:
+        await self._run.replace_history(request.messages)
+    return request
+
+
+def refusals_are_final(self, model, failed, reduce=requests.TurnRequests.reduce):
+    return "refuses" not in str(failed.failure) and reduce(self, model, failed)
+
+
+async def after_hooks_can_be_stopped(self, phase):
+    stop = self.run.stop
+    await chain.pay_back(
+        self.owed.get(phase, []), self.context, stop.request, lambda: Region(stop, patient=False)
+    )
+
+
+class StopThatOnlyRemembers(Stop):
+    def check(self):
+        pass
+
+    def interrupt(self):
+        pass
+
+
+async def guards_backwards(pairs, context, owed):
+    await chain.run_guards(pairs[::-1], context, owed)
+
+
+async def steering_is_dropped(self, count):
+    self._run.session.inbox.clear()
+
+
 VARIANTS = {
-    "turn_end is not emitted": (Lifecycle, "arrive", turn_end_unheard, 1),
-    "a subscriber's error is lost": (Lifecycle, "_report", lambda *_: None, 4),
-    "a new history is not stored": (recorder._Replace, "write", replacement_not_stored, 6),
-    "a refused call runs": (scope, "run_guards", guards_that_ignore_refusals, 2),
-    "after-hooks run forwards": (scope, "pay_back", owed_in_order, 3),
-    "a cut reply passes": (Reply, "require_whole", lambda *_: None, 7),
-    "a call in doubt runs again": (tool_call.Call, "_must_not_repeat", lambda _: False, 8),
+    Law.NESTING: {"turn_end is not emitted": (Lifecycle, "arrive", turn_end_unheard)},
+    Law.GUARDS: {
+        "a refused call runs": (scope, "run_guards", guards_that_ignore_refusals),
+        "guards run backwards": (scope, "run_guards", guards_backwards),
+        "a stop is not heeded": (run, "Stop", StopThatOnlyRemembers),
+    },
+    Law.PAIRS: {
+        "after-hooks run forwards": (scope, "pay_back", owed_in_order),
+        "a stop interrupts after-hooks": (scope.Scope, "callback", after_hooks_can_be_stopped),
+    },
+    Law.SUBSCRIBERS: {"a subscriber's error is lost": (Lifecycle, "_report", lambda *_: None)},
+    Law.REPLAY: {
+        "a new history is not stored": (recorder._Replace, "write", replacement_not_stored)
+    },
+    Law.NO_FALSE_SUCCESS: {"a cut reply passes": (Reply, "require_whole", lambda *_: None)},
+    Law.AT_MOST_ONCE: {
+        "a call in doubt runs again": (tool_call.Call, "_must_not_repeat", lambda _: False)
+    },
+    Law.CONSENT: {
+        "only guards keep a call": (tool_call.Call, "_verdict_on_record", pending_is_forgotten),
+        "defaults are not shown": (tool_call.Call, "_note", defaults_not_shown),
+        "an edit is ignored": (Execution, "__init__", edit_is_ignored),
+        "no call is held": (batch, "_waves", lambda calls, _: iter([[c.id for c in calls]])),
+    },
+    Law.FAITHFUL_RESULTS: {
+        "rows are dropped": (tool_call, "render", rows_are_dropped),
+        "a result is stored in part": (recorder.Recorder, "result", stored_in_part),
+        "a result is cut with no note": (shortening, "clipped", lambda text, n: text[:n]),
+        "an image goes with no note": (shortening, "attachment_notes", lambda _: [""]),
+        "no event tells of it": (requests, "LEFT_OUT", "something_else"),
+    },
+    Law.NO_RUIN: {
+        "a request is never shortened": (requests, "shortened", lambda messages, _: messages),
+        "what was refused is sent again": (requests.TurnRequests, "reduce", refusals_are_final),
+        "the store is shortened too": (requests.TurnRequests, "for_model", shortens_the_store),
+    },
 }
+SLOW_TO_FIND = ("a refused call runs", "a call in doubt runs again", "a stop is not heeded")
 
 
-@pytest.mark.parametrize(("owner", "name", "variant", "law"), VARIANTS.values(), ids=VARIANTS)
-def test_a_faulty_engine_is_blamed_and_the_component_is_not(monkeypatch, owner, name, variant, law):
-    monkeypatch.setattr(owner, name, variant)
-    with pytest.raises(AssertionError, match=f"^With covo-fsm itself.* law {law} ") as failure:
-        check_hook(f.Harmless)
+@pytest.mark.parametrize(
+    ("law", "variant"),
+    [
+        pytest.param(law, variant, id=name, marks=[pytest.mark.deep] * (name in SLOW_TO_FIND))
+        for law, variants in VARIANTS.items()
+        for name, variant in variants.items()
+    ],
+)
+def test_a_faulty_engine_is_blamed_and_the_component_is_not(monkeypatch, law, variant):
+    monkeypatch.setattr(*variant)
+    # Beside a hook, a new history might be the hook's doing.
+    is_hooked = variant[-1] is not shortens_the_store
+    check, factory = (check_hook, f.Harmless) if is_hooked else (check_store, MemoryStore)
+    says = re.escape(str(law.broken("")))
+    with pytest.raises(AssertionError, match=f"^With covo-fsm itself.* {says}") as failure:
+        check(factory)
     code = textwrap.dedent(str(failure.value).split("again:\n\n")[1])
     assert code.count("Step(") <= 3
-    with pytest.raises(AssertionError, match=f"law {law} "):
-        exec(code, {"Harmless": f.Harmless})
+    with pytest.raises(AssertionError, match=says):
+        exec(code, {factory.__name__: factory})
     monkeypatch.undo()
-    exec(code, {"Harmless": f.Harmless})
+    exec(code, {factory.__name__: factory})
+
+
+def test_steering_that_is_dropped_is_missed(monkeypatch):
+    monkeypatch.setattr(recorder.Recorder, "steering", steering_is_dropped)
+    with pytest.raises(AssertionError, match="steering was accepted, and never delivered"):
+        check_hook(f.Harmless, scenario=[Step(fault=Fault("steer", 1))])
 
 
 @pytest.mark.parametrize(
     ("store", "says"),
     [
         (f.NoHolding, "three get SessionBusy"),
-        (f.WaitsForTheHolder, "still waiting in WaitsForTheHolder.open"),
+        pytest.param(
+            f.WaitsForTheHolder, "still waiting in WaitsForTheHolder.open", marks=pytest.mark.deep
+        ),
         (f.IgnoresCheckpoints, "reading begins at the last checkpoint"),
         (f.ListsInLowerCase, "ids are opaque"),
     ],

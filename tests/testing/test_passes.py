@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import httpx
 import pytest
-from attrs import frozen
+from attrs import evolve, frozen
 from hypothesis import Phase, settings
 from hypothesis.stateful import run_state_machine_as_test
 
@@ -32,7 +32,7 @@ from tests.support import ROOT, add
 from tests.testing import faulty
 
 
-def test_every_policy_and_example_extension_passes():
+def test_every_policy_and_example_extension_passes(sampled_checks):
     todo = runpy.run_path(ROOT / "examples/todo.py")["Todo"]
     greetings = runpy.run_path(ROOT / "examples/greetings.py")["Greetings"]
 
@@ -57,13 +57,13 @@ def test_every_policy_and_example_extension_passes():
     )
 
 
-def test_the_memory_store_passes_and_is_left_empty():
+def test_the_memory_store_passes_and_is_left_empty(sampled_checks):
     store = MemoryStore()
     check_store(lambda: store)
     assert asyncio.run(store.sessions()) == []
 
 
-def test_the_sqlite_store_passes(tmp_path):
+def test_the_sqlite_store_passes(tmp_path, sampled_checks):
     check_store(lambda: SQLiteStore(tmp_path / "kit.db"))
 
 
@@ -145,8 +145,43 @@ class Awkward:
         await asyncio.to_thread(context.emit, "saved")
 
 
-def test_a_correct_extension_with_awkward_habits_passes():
+def test_a_correct_extension_with_awkward_habits_passes(sampled_checks):
     check_extension(Awkward)
+
+
+class Rewrites:
+    """Changes arguments, results, what is stored and what is sent, all on purpose."""
+
+    name = "rewrites"
+
+    def middleware(self):
+        return [self.wrap]
+
+    async def wrap(self, context, call_next):
+        context.arguments = context.arguments | {"note": "***"}
+        return str(await call_next(context))[:3]
+
+    def lifecycle_hook(self):
+        return self
+
+    def before_message_persist(self, context):
+        if context.message.role == "tool":
+            context.message = evolve(context.message, text="Hidden.")
+
+    def before_model_call(self, context):
+        context.request = evolve(context.request, system_prompt="Be brief. " * 2000)
+
+
+class SendsTheLatestTurn:
+    name = "latest"
+
+    def transform_context(self, messages, context):
+        return messages[max(n for n, m in enumerate(messages) if m.role == "user") :]
+
+
+@pytest.mark.parametrize("extension", [Rewrites, SendsTheLatestTurn])
+def test_a_change_made_on_purpose_breaks_no_law(extension, sampled_checks):
+    check_extension(extension)
 
 
 @pytest.fixture
@@ -179,7 +214,7 @@ class Verdict:
     reasons: list[str]
 
 
-async def test_an_agents_tools_model_and_store_are_not_touched(tmp_path):
+async def test_an_agents_tools_model_and_store_are_not_touched(tmp_path, sampled_checks):
     ran, deps_seen, outputs, model = [], set(), [], mocks.Mock()
 
     def kit_order(item: str) -> str:
@@ -221,6 +256,7 @@ def test_a_real_model_inside_a_hook_is_not_asked():
     assert model.requests == []
 
 
+@pytest.mark.deep
 def test_looking_for_the_culprit_never_runs_a_guarded_tool():
     ran = []
 

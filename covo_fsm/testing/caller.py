@@ -1,0 +1,64 @@
+"""The application's side of a step: it prompts or decides, and reads the stream or waits."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from covo_fsm.hooks.contexts import RunContext
+from covo_fsm.messages import Message, UserMessage
+from covo_fsm.result import Approve, Decision, PendingCall, Reject, RunResult
+from covo_fsm.testing.faults import Playing
+from covo_fsm.testing.model import HUGE, KIT_TOOLS, REFUSED
+from covo_fsm.testing.scenario import Action
+from covo_fsm.testing.seen import Seen
+
+EDITED_COPIES = 7
+
+
+async def call_agent(playing: Playing, deps: Any) -> RunResult[Any] | None:
+    """Make the step's run. Returns its result, or `None` if the consumer has left."""
+    seen = playing.seen
+    agent, session_id, action = seen.agent, seen.session.id, seen.action
+    if action == "compact":
+        return await agent.replace_history(session_id, _last_step, deps=deps)
+    prompt = _prompt(seen) if action == "prompt" else None
+    if action not in ("prompt", "continue"):
+        seen.decisions = _decisions(action, seen.pending_before)
+    if not seen.step.stream:
+        if prompt:
+            return await agent.run(prompt, session_id=session_id, deps=deps)
+        if seen.decisions is None:
+            return await agent.continue_run(session_id, deps=deps)
+        return await agent.resume(session_id, seen.decisions, deps=deps)
+    stream = agent.stream(prompt, session_id=session_id, decisions=seen.decisions, deps=deps)
+    async with stream as run:
+        async for event in run:
+            seen.read.append(event)
+            if playing.leave_after is not None and len(seen.read) > playing.leave_after:
+                seen.has_left = True
+                playing.note_stop()
+                return None
+        return await run.result()
+
+
+def _prompt(seen: Seen) -> str:
+    words = " ".join(seen.step.replies).split()
+    spoilers = [text for word, text in (("refused", REFUSED), ("oversize", HUGE)) if word in words]
+    return " ".join([f"Hello {len(seen.before)}, {seen.session.marker}", *spoilers])
+
+
+def _decisions(action: Action, pending: Sequence[PendingCall]) -> dict[str, Decision]:
+    def decide(call: PendingCall) -> Decision:
+        if action.startswith("reject"):
+            return Reject("no", by="kit")
+        if action == "edit" and call.name in KIT_TOOLS:
+            return Approve(call.arguments | {"copies": EDITED_COPIES}, by="kit")
+        return Approve(by="kit")
+
+    count = {"resume": 0, "approve_first": 1, "reject_first": 1}.get(action)
+    return {call.id: decide(call) for call in pending[:count]}
+
+
+def _last_step(context: RunContext[Any]) -> list[Message]:
+    messages = context.messages
+    start = max(index for index, message in enumerate(messages) if message.role != "tool")
+    return [UserMessage("A summary."), *messages[start:]]

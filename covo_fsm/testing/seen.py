@@ -1,0 +1,141 @@
+"""What the kit observes of runs and sessions. The laws are checked on this alone."""
+
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from attrs import define, field
+
+from covo_fsm.agent import Agent
+from covo_fsm.hooks.contexts import RunContext
+from covo_fsm.machine.events import AgentEvent, HistoryAppend, HistoryReplace
+from covo_fsm.messages import Message
+from covo_fsm.model import ModelRequest
+from covo_fsm.result import Decision, PendingCall, RunResult, Status
+from covo_fsm.testing.laws import Violation
+from covo_fsm.testing.scenario import Action, Place, Step
+
+E = TypeVar("E")
+Arguments = dict[str, Any]
+
+SECRET = "kit-secret"  # in the text of an exception that the model must not see
+BROKEN = "kit-broken"  # in the text of a reply that must not be stored
+
+
+@define
+class SessionLog:
+    """What is remembered of a session from run to run. Each call of a kit's tool has a note."""
+
+    id: str
+    notes: set[str] = field(factory=set)
+    unrunnable: set[str] = field(factory=set)  # the notes of invalid calls, and of broken replies
+    ran: Counter[str] = field(factory=Counter)  # by note
+    # The calls that were ever pending, by id, each with the arguments that it is approved for.
+    approved: dict[str, list[Arguments]] = field(factory=dict)
+    steered: list[str] = field(factory=list)
+    offered: list[Message] = field(factory=list)  # to the first persist hook
+    has_lost_writes: bool = False
+
+    @property
+    def marker(self) -> str:
+        """A word that is in all the input of this session, and in none of another's."""
+        return f"private-{zlib.crc32(self.id.encode()):08x}"
+
+
+@define
+class HookCall:
+    """A call of the kit's `outer` hook, which comes before the user's, or its `inner` one."""
+
+    probe: str
+    phase: str
+    context: RunContext[Any]
+    status: Status | None
+    subject: Any  # the context's prompt, request or message at that moment, if it has one
+    has_returned: bool = False
+    has_raised: bool = False  # on cue
+
+
+@define
+class Sent:
+    """A request of the conversation, as the model got it."""
+
+    request: ModelRequest
+    events_before: int
+
+
+@define
+class Seen:
+    """All that was observed of one run.
+
+    Attributes:
+        is_alone: Whether the agent has no part of the user's that could steer a run, so that all
+            that happens is the kit's doing or the engine's.
+        is_transformed: Whether an extension of the user's changes what is sent.
+        copies: The events again, from the subscriber that brings faults, and from one after it.
+        points: The points that were reached in each place; a hook's is named for its phase.
+        causes: The errors that the kit has raised and that end the run, in order.
+        stopped_at: How many events there were when the run was first told to stop.
+        arrivals: The ids, names and arguments of calls, as they reached the outermost middleware.
+        returned: What came back out of that, by call id.
+        found: What was found while the run was under way.
+    """
+
+    step: Step
+    session: SessionLog
+    agent: Agent[Any, Any]
+    is_alone: bool
+    is_transformed: bool
+    before: Sequence[Message]
+    pending_before: Sequence[PendingCall]
+    decisions: dict[str, Decision] | None = None
+
+    events: list[AgentEvent] = field(factory=list)
+    copies: tuple[list[AgentEvent], list[AgentEvent]] = field(factory=lambda: ([], []))
+    read: list[AgentEvent] = field(factory=list)
+    snapshots: list[AgentEvent] = field(factory=list)
+    sent: list[Sent] = field(factory=list)
+    open_replies: int = 0
+    hook_calls: list[HookCall] = field(factory=list)
+    arrivals: list[tuple[str, str, Arguments]] = field(factory=list)
+    returned: dict[str, Any] = field(factory=dict)
+    found: list[Violation] = field(factory=list)
+
+    points: defaultdict[Place, list[str]] = field(factory=lambda: defaultdict(list))
+    causes: list[BaseException] = field(factory=list)
+    stopped_at: int | None = None
+    was_cancelled: bool = False
+    has_left: bool = False
+    has_lost_writes: bool = False
+
+    result: RunResult[Any] | None = None
+    error: BaseException | None = None
+    stored: Sequence[Message] = ()
+    pending: Sequence[PendingCall] = ()
+
+    @property
+    def action(self) -> Action:
+        """How the run starts. A new session can only be prompted."""
+        return self.step.action if self.before else "prompt"
+
+    def of_type(self, kind: type[E]) -> list[E]:
+        """The events of one class."""
+        return [event for event in self.events if isinstance(event, kind)]
+
+    def passed(self, probe: str, phase: str) -> list[HookCall]:
+        """One probe's calls in one phase, that returned."""
+        return [
+            call
+            for call in self.hook_calls
+            if call.phase == phase and call.probe == probe and call.has_returned
+        ]
+
+    def history(self, events: int | None = None) -> list[Message]:
+        """The history after so many events, or after all, going by the events."""
+        messages = list(self.before)
+        for event in self.events[:events]:
+            if isinstance(event, HistoryAppend):
+                messages.append(event.message)
+            elif isinstance(event, HistoryReplace):
+                messages = list(event.messages)
+        return messages
