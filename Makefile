@@ -2,30 +2,39 @@
 PYTHON ?= python3
 UV := .tools/bin/uv
 BIN := .venv/bin
+PARALLEL := --numprocesses=auto --dist=worksteal
 FUZZERS := fuzz-streams fuzz-traces fuzz-journals
 FUZZ_SECONDS ?= 600
 export UV_PYTHON_DOWNLOADS := never
 
-.PHONY: mutants fuzz $(FUZZERS) test-lowest test-install bench bench-wide demo test test-live test-deep check format diagrams
+.PHONY: mutants fuzz $(FUZZERS) test-lowest test-install bench bench-wide demo test test-all test-live test-deep check format diagrams
 
 demo: | $(UV)
 	$(UV) sync --quiet --frozen --no-dev --inexact --python $(PYTHON)
 	$(BIN)/covo-fsm demo $(ARGS)
 
+# Many tests start a new Python, which would else compile all that it imports each time.
+test test-all test-live test-deep test-lowest: export PYTHONDONTWRITEBYTECODE :=
+
 test: .venv/.synced
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest $(PARALLEL) $(ARGS)
+
+# The same with more examples, and the tests marked `deep`: whole searches, sweeps and long waits.
+test-all: .venv/.synced
+	$(BIN)/pytest $(PARALLEL) --hypothesis-profile=full -m 'not live' $(ARGS)
 
 test-live: .venv/.synced tests/live/node_modules/.package-lock.json
-	$(BIN)/pytest -m live tests/live $(ARGS)
+	$(BIN)/pytest --hypothesis-profile=full -m live tests/live $(ARGS)
 
 test-deep: .venv/.synced
-	$(BIN)/pytest --hypothesis-profile=deep --timeout=0 -m hypothesis $(ARGS)
+	$(BIN)/pytest $(PARALLEL) --hypothesis-profile=deep --timeout=0 \
+		-m '(hypothesis or deep) and not live' $(ARGS)
 
 test-lowest: | $(UV)
 	$(UV) venv --quiet --clear --python $(PYTHON) .lowest
 	$(UV) pip install --quiet --python .lowest --resolution lowest-direct --all-extras \
 		-r pyproject.toml --group dev -e .
-	.lowest/bin/pytest $(ARGS)
+	.lowest/bin/pytest $(PARALLEL) --hypothesis-profile=full -m 'not live' $(ARGS)
 
 test-install: | $(UV)
 	tests/install.sh $(UV) $(PYTHON)

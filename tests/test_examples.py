@@ -57,6 +57,7 @@ def test_the_hand_written_loop_gives_a_legal_trace(example):
     assert "The sum is 42." in lines[-3]
 
 
+@pytest.mark.deep
 def test_the_pytest_example_passes():
     command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "test_todo.py"]
     done = subprocess.run(command, cwd=ROOT / "examples", capture_output=True, text=True)

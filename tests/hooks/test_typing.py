@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.support import ROOT
 
 # Under --strict, an ignore that silences nothing is an error: each marks a mistake to be caught.
@@ -82,6 +84,7 @@ Agent(extensions=[Hook()])  # type: ignore[list-item]
 """
 
 
+@pytest.mark.deep
 def test_a_type_checker_sees_through_tools_deps_hooks_and_extensions():
     command = [
         sys.executable,

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import httpx
+import pytest
 
 from tests.integrations.agui_support import answer, parse, say, text_of
 from tests.support import ROOT
@@ -20,6 +21,7 @@ def test_the_worker_does_a_redelivered_job_once(tmp_path):
     ]
 
 
+@pytest.mark.deep
 def test_the_support_app_refunds_an_own_order_once(tmp_path):
     command = [sys.executable, ROOT / "examples/support/app.py", "--port", "0"]
     with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as server:

@@ -309,6 +309,7 @@ async def test_a_longer_timeout_wins_over_the_default(server, impatient, own, ag
         assert "slow" in await agent.invoke_tool("slow", {"steps": 1, "seconds": 0.7})
 
 
+@pytest.mark.deep
 async def test_a_server_that_is_deaf_after_a_timeout_is_restarted(server):
     async with Agent(extensions=[server(overrides={"slow": {"timeout": 0.2}})]) as agent:
         with pytest.raises(ToolTimeout, match="outcome unknown"):
@@ -409,6 +410,7 @@ def test_one_connection_serves_repeated_loops_and_the_sync_twins(server):
     assert server.alive() == [False]
 
 
+@pytest.mark.deep
 async def test_closing_ends_a_call_under_way_and_a_server_that_will_not_exit(server):
     agent = Agent(ScriptedProvider([call("wait")]), extensions=[server("stubborn")])
     run = await agent.start("Go")
@@ -434,6 +436,7 @@ print(agent.invoke_tool_sync("echo", {"text": "parent" if worker else "worker"})
 """
 
 
+@pytest.mark.deep
 def test_a_script_that_forks_and_never_closes_leaves_no_process(server):
     command = [sys.executable, "-W", "error", "-c", NEVER_CLOSES, *server.command("stubborn")]
     done = subprocess.run(command, capture_output=True, text=True, timeout=50)

@@ -316,6 +316,6 @@ def test_a_bad_option_is_refused(options):
         OpenTelemetryHook(**options)
 
 
-def test_it_passes_the_conformance_check_and_ends_every_span(otel):
+def test_it_passes_the_conformance_check_and_ends_every_span(otel, sampled_checks):
     check_hook(lambda: otel.hook(content=True))
     assert otel.spans

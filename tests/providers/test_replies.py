@@ -146,11 +146,14 @@ async def test_an_error_in_mid_stream_has_its_kind(name, event, kind, status):
 
 
 @each_protocol
-async def test_a_stream_cut_at_any_byte_before_its_ending_may_be_retried_and_runs_nothing(name):
+async def test_a_stream_cut_at_any_byte_before_its_ending_may_be_retried_and_runs_nothing(
+    name, sample
+):
     events, _ = DIALECTS[name].write(Say("é", TWO_CALLS.calls[:1], "Hm", piece_size=9))
     body = sse(*events).rstrip()
-    _, agent = agent_on(name, *(body[:at] for at in range(len(body))))
-    for _ in body:
+    cuts = sample(range(len(body)), 50)
+    _, agent = agent_on(name, *(body[:at] for at in cuts))
+    for _ in cuts:
         with pytest.raises(TransportError) as raised:
             await agent.run("hi")
         assert raised.value.retryable and len(raised.value.result.messages) == 1
@@ -179,10 +182,10 @@ def variants(value):
 
 @each_protocol
 @streamed_or_not
-async def test_a_reply_of_any_shape_is_a_provider_error_or_can_be_sent_back(name, stream):
+async def test_a_reply_of_any_shape_is_a_provider_error_or_can_be_sent_back(name, stream, sample):
     events, whole = DIALECTS[name].write(Say("Hi", TWO_CALLS.calls[:1], "Hm", piece_size=99))
     dialect = DIALECTS[name]
-    for variant in variants(events if stream else whole):
+    for variant in sample(variants(events if stream else whole), 30):
         body = sse(*variant) if stream else json.dumps(variant).encode()
         _, agent = agent_on(name, body, dialect.body("ok"), max_turns=2)
         with suppress(ProviderError, MaxTurnsExceeded):

@@ -184,7 +184,9 @@ LOADS = {
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it has no limit on open files")
-@pytest.mark.parametrize("load", LOADS)
+@pytest.mark.parametrize(
+    "load", [pytest.param(name, marks=[pytest.mark.deep] * (n > 0)) for n, name in enumerate(LOADS)]
+)
 def test_requests_stay_within_the_limit_on_open_files(load):
     files, together, script = LOADS[load]
     command = [sys.executable, "-c", SERVER, OK.decode(), str(together)]

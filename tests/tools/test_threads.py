@@ -49,6 +49,7 @@ async def test_a_call_that_runs_alone_parts_those_that_overlap(is_async):
     assert ", ".join(log) == "a in, b in, a out, b out, w in, w out, c in, d in, c out, d out"
 
 
+@pytest.mark.deep
 async def test_threads_may_write_to_the_state_while_it_is_stored():
     done = threading.Event()
 
@@ -189,7 +190,10 @@ def started(main, folder, seconds):
 @pytest.mark.parametrize(
     ("main", "interrupts"),
     [
-        *(pytest.param(main, 1, id=f"ctrl-c in {name}") for name, main in INTERRUPTED.items()),
+        *(
+            pytest.param(main, 1, id=f"ctrl-c in {name}", marks=[pytest.mark.deep] * (n > 0))
+            for n, (name, main) in enumerate(INTERRUPTED.items())
+        ),
         *(pytest.param(main, 0, id=f"exit from {name}") for name, main in EXITING.items()),
     ],
 )
@@ -203,6 +207,7 @@ def test_a_program_that_ends_lets_its_tool_finish_and_stores_the_result(main, in
         assert agent.history_sync("s")[2].text == "written"
 
 
+@pytest.mark.deep
 @pytest.mark.parametrize("main", INTERRUPTED.values(), ids=INTERRUPTED)
 def test_a_second_ctrl_c_waits_for_no_tool(main, tmp_path):
     no_limit = "import covo_fsm.tools.threads as threads\nthreads.SHUTDOWN_WAIT = 600\n"
