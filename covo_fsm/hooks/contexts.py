@@ -1,13 +1,13 @@
 """The one argument that every hook takes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, Generic
 
 from attrs import evolve
 from typing_extensions import TypeVar
 
-from covo_fsm.errors import CovoError, UsageError
+from covo_fsm.errors import CovoError, ToolPaused, UsageError
 from covo_fsm.hooks.host import Aside, Host, PassedDown
 from covo_fsm.machine.events import Entry
 from covo_fsm.machine.lifecycle import Handler
@@ -273,7 +273,7 @@ class BatchContext(RunContext[Deps]):
 
     @property
     def calls(self) -> tuple[ToolCall, ...]:
-        """The calls, in the model's order. Their arguments are not validated yet."""
+        """The calls, in order. Valid ones have their arguments as read, with defaults."""
         return self._calls
 
     @property
@@ -295,7 +295,15 @@ class BatchContext(RunContext[Deps]):
 class ToolContext(RunContext[Deps]):
     """The context of one call: for tool hooks, middleware and the tool itself."""
 
-    __slots__ = ("_call", "_idempotent", "_record", "_result", "_timeout", "arguments")
+    __slots__ = (
+        "_call",
+        "_idempotent",
+        "_note_progress",
+        "_record",
+        "_result",
+        "_timeout",
+        "arguments",
+    )
 
     arguments: dict[str, Any]
     """The validated arguments, as JSON data. Middleware may change them."""
@@ -307,6 +315,7 @@ class ToolContext(RunContext[Deps]):
         self._record = record
         self._idempotent = False
         self._timeout: float | None = None
+        self._note_progress: Callable[[ToolPaused], Awaitable[None]] | None = None
         self._result: Any = None
 
     @property

@@ -3,8 +3,10 @@
 import os
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from functools import cached_property
 from typing import Any, NamedTuple
 
+from covo_fsm._support.slots import Slots
 from covo_fsm.errors import UsageError
 from covo_fsm.machine.events import Entry
 from covo_fsm.machine.lifecycle import Handler
@@ -12,8 +14,16 @@ from covo_fsm.messages import NO_USAGE, AssistantMessage, Message, Prompt, Usage
 from covo_fsm.model import Provider
 from covo_fsm.sessions.session import Session
 
-# Set while a tool runs, so that a run which the tool starts knows whose sub-agent it is.
-CALLER: ContextVar["Host | None"] = ContextVar("covo_fsm_caller", default=None)
+
+class Caller(NamedTuple):
+    """A call that is running. Any run that its tool starts is a sub-agent's."""
+
+    host: "Host"
+    call_id: str
+    may_overlap: bool
+
+
+CALLER: ContextVar[Caller | None] = ContextVar("covo_fsm_caller", default=None)
 
 
 class PassedDown(NamedTuple):
@@ -49,8 +59,15 @@ class Host:
         self.has_ended = False
         self.is_closing = False  # its agent is
         caller = CALLER.get()
-        self.caller = None if caller is None or caller.has_ended else caller
-        self.passed_down: list[PassedDown] = list(self.caller.passed_down) if self.caller else []
+        self.caller = caller = None if caller is None or caller.host.has_ended else caller
+        self.passed_down: list[PassedDown] = list(caller.host.passed_down) if caller else []
+
+    @cached_property
+    def alone(self) -> Slots:
+        """Held by a tool that must run alone. Sub-agents that run side by side share it."""
+        return (
+            self.caller.host.alone if self.caller and self.caller.may_overlap else Slots(lambda: 1)
+        )
 
     @property
     def is_stopping(self) -> bool:
@@ -60,7 +77,7 @@ class Host:
     @property
     def is_shutting_down(self) -> bool:
         """Whether it is being stopped because its agent closes, or its event loop."""
-        return self.is_closing or (self.caller is not None and self.caller.is_shutting_down)
+        return self.is_closing or (self.caller is not None and self.caller.host.is_shutting_down)
 
     def add_usage(self, usage: Usage) -> None:
         self.usage += usage

@@ -211,8 +211,11 @@ class CompactionHook(BaseLifecycleHook[Any]):
         return watch.size
 
     def _may_try(self, context: RunContext[Any]) -> bool:
-        """What failed once would probably fail, and be paid for, at every turn."""
-        return bool(self._size(context) > 2 * context.state.get(FAILED_AT, 0))
+        size = self._size(context)
+        # A prompt or a result that is nearly all of the history is no reason to lose the rest.
+        would_help = estimate_tokens(context.messages[-1]) < 0.8 * size
+        # What failed once would probably fail, and be paid for, at every turn.
+        return would_help and size > 2 * int(context.state.get(FAILED_AT, 0))
 
     def before_any_run(self, context: AgentContext[Any]) -> None:
         self._watches[context.run_id] = _Watch()

@@ -7,7 +7,11 @@ decision, the later waves are held, and a later run takes them up.
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import suppress
 
+from attrs import evolve
+
+from covo_fsm.errors import InvalidArguments
 from covo_fsm.hooks.chain import status_of_call
 from covo_fsm.hooks.contexts import BatchContext
 from covo_fsm.machine.events import BATCH_CLOSES, BATCH_OPENS
@@ -32,6 +36,8 @@ async def run_batch(
     calls = {call.id: Call(run, recorder, config, call, offered) for call in tool_calls}
     shown = tuple([each.call for each in calls.values()])
     decisions = run.session.decisions if offered is None else {}
+    if TOOL_BATCH in config.chain.phases:
+        shown = tuple(_as_read(call, config) for call in shown)
     context = BatchContext(run, shown, decisions, lambda: _results(calls))
     scope = Scope(run, context, lambda status, error: BATCH_CLOSES)
     try:
@@ -86,6 +92,14 @@ def _waves(calls: Sequence[ToolCall], config: Config) -> list[list[str]]:
             waves.append([call.id])
         last_may_overlap = may_overlap
     return waves
+
+
+def _as_read(call: ToolCall, config: Config) -> ToolCall:
+    """A guard that saw the model's own spelling could be passed by another."""
+    if (tool := config.tools.get(call.name)) and not call.malformed:
+        with suppress(InvalidArguments):
+            return evolve(call, arguments=tool.defaults | tool.parse(call.arguments)[0])
+    return call
 
 
 def _results(calls: dict[str, Call]) -> tuple[ToolResult, ...]:

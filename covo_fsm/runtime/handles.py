@@ -140,6 +140,8 @@ class Handle(Controls, Generic[Output]):
                 await self._on_its_loop(self._ended.wait)
             except asyncio.CancelledError as error:
                 cancelled = error
+                if self._task.cancelling() and not self._run.is_stopping:
+                    self._run.is_closing = True  # every task is cancelled: the loop is ending
                 self._run.cancel("the run's caller was cancelled")
         if cancelled is not None:
             self._log_unheard_failure()

@@ -23,6 +23,7 @@ from covo_fsm.runtime.config import Config
 from covo_fsm.runtime.reply import Reply
 from covo_fsm.runtime.requests import Requests, TurnRequests
 from covo_fsm.runtime.run import Run
+from covo_fsm.sessions.shortening import weight
 
 FIRST_WAIT, LONGEST_WAIT = 0.5, 8.0
 LONGEST_RETRY_AFTER = 120.0  # a server that asks for more is not waited for
@@ -64,10 +65,18 @@ class ModelCalls:
             self._run.model = own
 
     def _in_order(self, config: Config) -> Sequence[Provider]:
-        """A run stays with the model that has taken over."""
+        """A run stays with the model that has taken over. Those that take only a part go last."""
         models = config.models
+        if len(models) == 1:
+            return models
         first = next((n for n, model in enumerate(models) if model is self._run.model), 0)
-        return models[first:] + models[:first]
+        return sorted(models[first:] + models[:first], key=self._lacks_room)
+
+    def _lacks_room(self, model: Provider) -> bool:
+        session = self._run.session
+        limits = session.limits.get(name_of(model))
+        room = limits.room if limits else None
+        return room is not None and room < sum(map(weight, session.history.messages))
 
     async def _ask(self, config: Config, models: Sequence[Provider], requests: Requests) -> Attempt:
         """Try each model. If none takes the request, try those again that may take less."""

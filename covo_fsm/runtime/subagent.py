@@ -1,7 +1,10 @@
 """An agent as the tool of another. The child has its own run, and no session of its own."""
 
 import sys
+from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
+from functools import partial
+from types import SimpleNamespace
 from typing import Annotated, Any, Unpack
 
 from covo_fsm._support.log import log
@@ -16,7 +19,8 @@ from covo_fsm.errors import (
 from covo_fsm.hooks.contexts import ToolContext
 from covo_fsm.machine.events import AgentEnd, AgentEvent, ToolExecutionStart, TurnEnd
 from covo_fsm.result import Resumption, RunResult
-from covo_fsm.sessions import export_session, import_session
+from covo_fsm.sessions import encode, import_session
+from covo_fsm.sessions.session import Session
 from covo_fsm.stores.memory import MemoryStore
 from covo_fsm.tools.definition import Tool, ToolOptions, from_function
 
@@ -68,32 +72,50 @@ async def _restored(paused: Resumption, store: MemoryStore) -> dict[str, Any]:
     return {"session_id": session_id, "decisions": paused.decisions, "store": store}
 
 
+class _WatchedStore(MemoryStore):
+    """Awaits `after_write`, if that is set, before a write counts as made."""
+
+    after_write: Callable[[], Awaitable[None]] | None = None
+
+    async def open(self, session_id: str) -> Any:
+        journal = await super().open(session_id)
+
+        async def append(records: Sequence[bytes], *, checkpoint: bool = False) -> None:
+            await journal.append(records, checkpoint=checkpoint)
+            if self.after_write:
+                await self.after_write()
+
+        return SimpleNamespace(records=journal.records, append=append, close=journal.close)
+
+
 class _Child:
     """One call. A child that pauses is written into its parent's journal, and lasts as long."""
 
     def __init__(self, agent: Any, context: ToolContext[Any]) -> None:
         self.agent = agent
         self.context = context
-        self.store = MemoryStore()
+        self.store = _WatchedStore()
         self.tools_run: set[str] = set(context.resumed.memo["tools_run"] if context.resumed else ())
 
     async def answer(self, prompt: str) -> Any:
         resumed = self.context.resumed
-        fresh = {"prompt": prompt, "store": self.store}
+        options = {"prompt": prompt, "store": self.store}
+        if resumed is not None:
+            options = await _restored(resumed, self.store)
+            self.store.after_write = partial(self._note_progress, resumed.memo["session"])
         try:
-            result = await self._run(await _restored(resumed, self.store) if resumed else fresh)
+            result = await self._run(options)
         except (UsageError, InvalidArguments) as error:
             # An approved call cannot run after all: the caller hears of it, and can decide again.
-            partial = error.result
-            if resumed is None or (partial and not partial.pending):
+            if resumed is None or (error.result and not error.result.pending):
                 raise self._failure(error) from error
             self._stop_after_turn(error)
-            pause = await self._pause(partial) if partial else None
+            pause = await self._pause(resumed.memo["session"]) if error.result else None
             raise pause or ToolPaused(resumed.calls, resumed.memo) from None
         except Exception as error:
             raise self._failure(error) from error
         if result.status == "paused":
-            raise await self._pause(result)
+            raise await self._pause(str(result.session_id))
         return result.output
 
     async def _run(self, options: dict[str, Any]) -> RunResult[Any]:
@@ -110,10 +132,19 @@ class _Child:
         elif isinstance(event, AgentEnd):
             self.context.add_usage(event.usage)
 
-    async def _pause(self, result: RunResult[Any]) -> ToolPaused:
-        records = (await export_session(self.store, str(result.session_id))).split("\n")
-        memo = {"session": result.session_id, "records": records}
-        return ToolPaused(result.pending, memo | {"tools_run": sorted(self.tools_run)})
+    async def _pause(self, session_id: str) -> ToolPaused:
+        session = await Session.read(self.store, session_id)
+        records = [encode(record).decode() for record in session.records()]
+        memo = {"session": session_id, "records": records, "tools_run": sorted(self.tools_run)}
+        return ToolPaused(session.pending, memo)
+
+    async def _note_progress(self, session_id: str) -> None:
+        """Until the child has no call pending, a stop or a crash must leave it paused."""
+        pause = await self._pause(session_id)
+        if note := self.context._note_progress:
+            await note(pause)
+        if not pause.calls:
+            self.store.after_write = None
 
     def _stop_after_turn(self, error: Exception) -> None:
         """A stop now would cut short the other calls that were approved with this one."""

@@ -12,6 +12,7 @@ from covo_fsm.errors import (
     ApprovalRequired,
     Deny,
     InvalidArguments,
+    StoreError,
     ToolError,
     ToolPaused,
     UnsupportedContent,
@@ -29,6 +30,7 @@ from covo_fsm.runtime.recorder import Recorder
 from covo_fsm.runtime.run import Run
 from covo_fsm.runtime.scope import InnerScope
 from covo_fsm.runtime.stop import Stopped
+from covo_fsm.runtime.subagent import AgentTool
 from covo_fsm.sessions.records import CallState, OpenCall
 from covo_fsm.tools import notes
 from covo_fsm.tools.execution import Execution
@@ -199,11 +201,21 @@ class Call(InnerScope):
         record = self._record
         if record.state == "started" and not self.run.session.has_unsaved_state:
             return event
-        await self._recorder.save(evolve(record, state="started"))
+        if record.state == "paused" and isinstance(self._config.tools[event.name], AgentTool):
+            self.context._note_progress = self._note_progress
+            await self._recorder.save()
+        else:
+            await self._recorder.save(evolve(record, state="started"))
         if self.run.is_stopping:  # it will not start after all
             await self._recorder.save(record)
             raise Stopped
         return event
+
+    async def _note_progress(self, pause: ToolPaused) -> None:
+        """A sub-agent stays paused on record, as of its last write, while any call of its is."""
+        inner = Resumption(pause.calls, pause.memo) if pause.calls else self._record.inner
+        if not await self._note(state="paused" if pause.calls else "started", inner=inner):
+            raise StoreError("the session of the sub-agent's caller could not be written")
 
     # Running
 
@@ -230,8 +242,9 @@ class Call(InnerScope):
         except BaseException as error:
             stop.request(error)
             context._ended("cancelled", stop.cause)
-            self._in_doubt |= execution.started
-            self._conclude_unrun(notes.CANCELLED)
+            if not (self._record.state == "paused" and context._note_progress):
+                self._in_doubt |= execution.started
+                self._conclude_unrun(notes.CANCELLED)
 
     async def _pause(self, pause: ToolPaused) -> None:
         inner = Resumption(pause.calls, json_copy(pause.memo))
@@ -278,7 +291,7 @@ class Call(InnerScope):
             return record.state == "paused" or await self._note(state="held")
         assert self._execution is not None
         state: CallState = "approved" if record.decision else "pending"
-        return await self._note(state=state, reason=detail, arguments=self._execution.shown)
+        return await self._note(state=state, reason=detail, arguments=self._execution.in_full())
 
     async def _note(self, **news: Any) -> bool:
         """Change the call's record. If that fails, stop the run and return `False`."""

@@ -64,15 +64,22 @@ class ModelLimits:
 
     Attributes:
         model: The model's name.
-        room: How much fits in a request, in estimated tokens.
+        found_at: The length of the history when this was last found to hold.
+        room: How much fits in a request, with its system prompt and tools, in estimated tokens.
         stripped: The places in the history of the messages whose attachments are left out.
         withheld: The places of the messages that are left out whole.
     """
 
     model: str
+    found_at: int = 0
     room: int | None = None
     stripped: tuple[int, ...] = ()
     withheld: tuple[int, ...] = ()
+
+    @property
+    def has_refusals(self) -> bool:
+        """Whether anything is left out for another reason than room."""
+        return bool(self.stripped or self.withheld)
 
 
 @frozen

@@ -228,7 +228,8 @@ class Session:
             marked = list(map(self.history.messages.__getitem__, places))
             return tuple(place for place, message in enumerate(messages) if message in marked)
 
-        return evolve(limits, stripped=moved(limits.stripped), withheld=moved(limits.withheld))
+        stripped, withheld = moved(limits.stripped), moved(limits.withheld)
+        return evolve(limits, found_at=len(messages), stripped=stripped, withheld=withheld)
 
     async def keep(self, store: Store, session_id: str | None = None) -> None:
         """Hold a new session in a store, and write all of this conversation to it."""

@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from collections.abc import Awaitable, Callable
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,10 +20,10 @@ from covo_fsm.hooks.chain import (
 )
 from covo_fsm.hooks.contexts import ToolContext
 from covo_fsm.hooks.extensions import Middleware
-from covo_fsm.hooks.host import CALLER
+from covo_fsm.hooks.host import CALLER, Caller
 from covo_fsm.machine.lifecycle import is_async
 from covo_fsm.tools.definition import Tool
-from covo_fsm.tools.results import fetch
+from covo_fsm.tools.results import UnfaithfulResult, as_data, fetch
 from covo_fsm.tools.threads import ToolThread, thread_slot
 
 
@@ -78,6 +79,15 @@ class Execution:
         copy: dict[str, Any] = json_copy(self._data)
         return copy
 
+    def in_full(self) -> dict[str, Any]:
+        """`shown`, with the defaults inside its objects too, which a deploy might change."""
+        with suppress(UnfaithfulResult, InvalidArguments):
+            full: dict[str, Any] = _completed(self.shown, as_data(self._values))
+            read = self.tool.parse(full)[1]
+            if all(read.get(name) == value for name, value in self._values.items()):
+                return full
+        return self.shown
+
     async def needs_approval(self) -> bool:
         """What the tool's own option says of this call."""
         context = self._context
@@ -116,7 +126,8 @@ class Execution:
 
     async def run(self) -> None:
         """Run the middleware and the function. The value is then the context's `result`."""
-        token = CALLER.set(self._context._host)
+        context = self._context
+        token = CALLER.set(Caller(context._host, context.call_id, self.tool.parallel))
         try:
             self._context._result = await self._through(0)
         finally:
@@ -175,10 +186,12 @@ class Execution:
         if host.is_stopping:  # and middleware has swallowed the cancellation
             raise asyncio.CancelledError
         try:
-            if tool.is_async:
+            if tool.is_async and (tool.parallel or host.caller is None):
                 return await self._timed(values)
-            async with thread_slot():  # the wait for one is no part of the tool's time
-                return await self._timed(values)
+            # A batch keeps its own calls apart, but not those of sub-agents that run side by side.
+            alone = host.alone if host.caller and not tool.parallel else nullcontext()
+            async with alone, nullcontext() if tool.is_async else thread_slot():
+                return await self._timed(values)  # these waits are no part of the tool's time
         except Exception as error:
             self._failure = error
             raise
@@ -222,3 +235,12 @@ class Execution:
         if not (timed_out or self._around.middleware or host.is_stopping):
             host.cancelled_from_outside(cancellation)
         return host.is_shutting_down
+
+
+def _completed(given: Any, built: Any) -> Any:
+    """JSON data, with the keys that the value built from it has besides."""
+    if isinstance(given, dict) and isinstance(built, dict):
+        return given | {key: _completed(given.get(key, item), item) for key, item in built.items()}
+    if isinstance(given, list) and isinstance(built, list) and len(given) == len(built):
+        return list(map(_completed, given, built))
+    return given

@@ -1,5 +1,9 @@
 """What a person approved is what runs, and nothing else."""
 
+import asyncio
+from dataclasses import make_dataclass
+
+import pydantic
 import pytest
 from attrs import evolve
 
@@ -10,6 +14,7 @@ from covo_fsm import (
     CovoError,
     Deny,
     Reject,
+    RunCancelled,
     ToolContext,
     UsageError,
     tool,
@@ -18,6 +23,7 @@ from covo_fsm.policies import ToolPermissions
 from covo_fsm.testing import ScriptedProvider, call, check_trace
 from tests.runtime.support import Hook, of_type
 from tests.support import record
+from tests.test_subagent import above, relaying
 
 REFUNDS = [call("refund", order="A"), call("refund", order="B")]
 
@@ -261,3 +267,62 @@ async def test_the_start_of_a_resume_tells_what_was_decided(store):
     events, decisions = record(agent), {a.id: Approve({"order": "C"}, "Ann"), b.id: Reject("No.")}
     await agent.resume("s", decisions)
     assert events[0].decisions == decisions
+
+
+async def test_a_batch_guard_sees_arguments_as_the_tool_will():
+    def refund(orders: list[str], euros: int, note: str = "none") -> None: ...
+
+    seen = []
+    hook = Hook(before_tool_batch=lambda context: seen.append(context.calls[0].arguments))
+    model = asking_once(call("refund", orders='["VIP"]', euros="80"))
+    await Agent(model, tools=[refund], hooks=[hook]).run("Go.")
+    assert seen == [{"orders": ["VIP"], "euros": 80, "note": "none"}]
+
+
+@pytest.mark.parametrize("kind", ["dataclass", "pydantic"])
+async def test_a_default_inside_an_argument_is_shown_and_is_what_runs(store, kind):
+    def deployed(default):
+        if kind == "pydantic":
+            order = pydantic.create_model("Order", id=(str, ...), euros=(int, default))
+        else:
+            order = make_dataclass("Order", [("id", str), ("euros", int, default)])
+
+        @tool(needs_approval=True)
+        def pay(orders: list[order]) -> None:
+            ran.append(orders[0].euros)
+
+        return Agent(asking_once(call("pay", orders=[{"id": "A"}])), tools=[pay], store=store)
+
+    ran = []
+    [waiting] = (await deployed(5).run("Go.", session_id="s")).pending
+    assert waiting.arguments == {"orders": [{"id": "A", "euros": 5}]}
+    await deployed(500).resume("s", {waiting.id: Approve()})
+    assert ran == [5]
+
+
+@pytest.mark.parametrize("levels", [1, 2])
+@pytest.mark.parametrize("ending", ["cancel", "crash"])
+async def test_a_sub_agents_undecided_call_outlasts_a_stop_or_a_crash(store, levels, ending):
+    @tool(needs_approval=True, parallel=False)
+    async def refund(order: str) -> str:
+        ran.append(order)
+        if order == "B":
+            saved.append(await agent.export_session("s"))
+            run.cancel()
+            await asyncio.sleep(600)
+        return f"refunded {order}"
+
+    ran, saved = [], []
+    child = Agent(relaying(*REFUNDS, call("refund", order="C")), tools=[refund])
+    agent = above(child, levels, store=store)
+    a, b, c = (await agent.run("Go.", session_id="s")).pending
+    run = await agent.start(session_id="s", decisions={a.id: Approve(), b.id: Approve()})
+    with pytest.raises(RunCancelled):
+        await run.result()
+    if ending == "crash":
+        await agent.delete_session("s")
+        await agent.import_session("s", saved[0])
+    assert await agent.pending("s") == [c]
+    first, second, third = (await agent.resume("s", {c.id: Approve()})).output.split(" | ")
+    assert (first, third, ran) == ("refunded A", "refunded C", ["A", "B", "C"])
+    assert "outcome unknown" in second

@@ -135,3 +135,13 @@ async def test_a_hook_asks_the_model_only_between_turns():
     check_trace(events)
     with pytest.raises(UsageError, match="between turns"):
         await scripted(hooks=[Hook(before_model_call=ask)])[0].run("Go.")
+
+
+async def test_a_prompt_that_can_never_fit_costs_no_history():
+    def reply(request):
+        return ContextOverflow("too long") if len(request.messages[-1].text) > 9000 else "answer"
+
+    agent, _ = scripted(reply, hooks=[CompactionHook(Trim(), max_tokens=2000)])
+    with pytest.raises(ContextOverflow) as caught:
+        await agent.run("x" * 50_000, history=OLD)
+    assert list(caught.value.result.messages[:2]) == OLD

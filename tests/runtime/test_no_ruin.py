@@ -1,5 +1,7 @@
 """Whatever was stored, a later ordinary prompt can succeed. Only requests leave things out."""
 
+from types import SimpleNamespace
+
 import pytest
 from attrs import evolve
 from hypothesis import given
@@ -22,6 +24,7 @@ from covo_fsm import (
     UserMessage,
 )
 from covo_fsm.providers import Finish
+from covo_fsm.sessions import HistoryRecord
 from covo_fsm.stores import MemoryStore
 from covo_fsm.testing import ScriptedProvider, call
 from covo_fsm.testing.strategies import histories
@@ -35,7 +38,9 @@ GOOD = Image(b"fine", "image/png", name="good.png")
 
 
 def tokens(request):
-    return sum(len(message.text) // 3 + 5 for message in request.messages)
+    calls = [each for m in request.messages for each in getattr(m, "tool_calls", ())]
+    arguments = sum(len(str(each.arguments)) // 3 for each in calls)
+    return arguments + sum(len(message.text) // 3 + 5 for message in request.messages)
 
 
 def attached(request):
@@ -99,7 +104,7 @@ async def test_the_oldest_results_go_first_and_then_the_oldest_turns():
         has_all_prompts = sum(text.startswith("Read") for text in sent) == number + 1
         stages.append((sent.count("r" * 900) == number + 1, has_all_prompts))
     assert list(dict.fromkeys(stages)) == [(True, True), (False, True), (False, False)]
-    assert "left out" in sent[0] and len(agent.model.requests) < 2 * 60 + 6
+    assert "left out" in sent[0] and len(agent.model.requests) < 2 * 60 + 20
     assert len(await agent.history("s")) == 4 * 60
 
 
@@ -298,3 +303,91 @@ async def test_a_result_with_no_faithful_form_is_the_developers_error(caplog):
     told = (await agent.run("Read it.")).messages[2]
     assert told.is_error and told.text.startswith("The call ran")
     assert "Ticket" in of_type(events, "tool_execution_end")[0].error and "Ticket" in caplog.text
+
+
+async def test_a_call_with_a_huge_argument_stays_in_view_and_is_not_made_again():
+    def send(body: str) -> str:
+        sent.append(body)
+        return "sent"
+
+    def mailing(request):
+        return "ok" if request.messages[-1].role == "tool" else call("send", body="b" * 50_000)
+
+    agent = Agent(small(mailing), tools=[send])
+    history, sent = [UserMessage("I am Ada."), AssistantMessage("Hello.")], []
+    assert (await agent.run("Mail it.", history=history)).output == "ok" and len(sent) == 1
+    first, _, _, reply, result = agent.model.requests[-1].messages
+    assert (first.text, result.text) == ("I am Ada.", "sent")
+    assert "left out" in reply.tool_calls[0].arguments["body"]
+
+
+async def test_what_a_transform_adds_does_not_push_the_prompt_out():
+    def retrieve(messages, context):
+        return [*messages, UserMessage("d" * 3 * WINDOW)]
+
+    agent = Agent(small(), extensions=[SimpleNamespace(name="rag", transform_context=retrieve)])
+    await agent.run("The question.")
+    question, documents = texts(agent.model.requests[-1].messages)
+    assert question == "The question." and "left out" in documents
+
+
+async def test_a_rejected_reply_that_is_too_large_is_cut_for_its_correction():
+    replies = iter(["x" * 10 * WINDOW, "7"])
+    assert (await Agent(small(lambda _: next(replies)), output_type=int).run("Count.")).output == 7
+
+
+async def test_a_result_that_fits_alone_is_not_cut_to_keep_older_turns():
+    def read() -> str:
+        return "r" * int(2.4 * WINDOW)
+
+    history = [UserMessage("u" * 100), AssistantMessage("a" * 100)] * 12
+    agent = Agent(small(reading), tools=[read])
+    await agent.run("Read it.", history=history)
+    assert agent.model.requests[-1].messages[-1].text == read()
+
+
+async def test_the_room_that_a_large_system_prompt_took_is_given_back():
+    def reply(request):
+        size = tokens(request) + len(request.system_prompt) // 3
+        return "ok" if size <= WINDOW else ContextOverflow("too long")
+
+    agent, _ = scripted(reply, tools=[])
+    for _ in range(5):
+        await agent.run("p" * 300, session_id="s")
+    await agent.evolve(system_prompt="s" * (3 * WINDOW - 600)).run("Hi.", session_id="s")
+    await agent.run("Hi.", session_id="s")
+    assert len(agent.model.requests[-1].messages) == 13
+
+
+async def test_a_limit_that_no_longer_holds_is_dropped_in_time():
+    agent = Agent(small())
+    for _ in range(12):
+        await agent.run("p" * 900, session_id="s")
+    grown = agent.evolve(model=ScriptedProvider(lambda _: "ok"))
+    for _ in range(12):
+        result = await grown.run("p" * 900, session_id="s")
+    assert grown.model.requests[-1].messages == result.messages[:-1]
+
+
+async def test_after_an_outage_the_model_that_takes_it_all_is_asked_again():
+    large = ScriptedProvider([ProviderError("down", status_code=503), "whole"])
+    large.name = "large"
+    agent = Agent([small(), large])
+    await agent.import_session("s", [HistoryRecord((UserMessage("x" * 20_000),))])
+    outputs = [(await agent.run("Go.", session_id="s")).output for _ in range(2)]
+    assert outputs == ["ok", "whole"]
+
+
+async def test_one_vague_error_costs_no_attachment():
+    agent, _ = scripted(["ok", ProviderError("Provider returned error", status_code=400), "ok"])
+    for prompt in (["Look.", GOOD], "And now?"):
+        await agent.run(prompt, session_id="s")
+    assert attached(agent.model.requests[-1]) == [GOOD]
+
+
+async def test_a_history_that_the_caller_keeps_outlives_a_refused_prompt():
+    agent = Agent(picky(lambda request: "bad" in texts(request.messages), REFUSALS["refusal"]))
+    history = [UserMessage("I am Ada."), AssistantMessage("Hello."), UserMessage("bad")]
+    for _ in range(4):
+        history = (await agent.run("Hello.", history=history)).messages
+        assert agent.model.requests[-1].messages[0].text == "I am Ada."

@@ -30,6 +30,20 @@ async def test_sync_edits_of_one_file_are_made_in_order(tmp_path):
     assert file.read_text() == "abc"
 
 
+async def test_sub_agents_that_run_side_by_side_lose_no_edit(tmp_path):
+    (file := tmp_path / "file").write_text("")
+
+    def edit() -> None:
+        text = file.read_text()
+        time.sleep(0.01)
+        file.write_text(text + "x")
+
+    child, _ = scripted(lambda r: "ok" if r.messages[1:] else call("edit"), tools=[edit])
+    calls = [call("ask", prompt="Go.")] * 3
+    await scripted([calls, "ok"], tools=[child.as_tool("ask", "Ask.")])[0].run("Go.")
+    assert file.read_text() == "xxx"
+
+
 @pytest.mark.parametrize("is_async", [True, False])
 async def test_a_call_that_runs_alone_parts_those_that_overlap(is_async):
     log = []
@@ -175,6 +189,8 @@ INTERRUPTED = {
     "start_sync": "agent.start_sync('Go.', session_id='s')\ntime.sleep(600)",
 }
 EXITING = {
+    "sys.exit": "signal.signal(signal.SIGALRM, lambda *_: inside and sys.exit(signal.alarm(0)))\n"
+    "signal.setitimer(signal.ITIMER_REAL, 0.1, 0.1)\nasyncio.run(agent.run('Go.', session_id='s'))",
     "detached": "asyncio.run(detached(0))",
     "start_sync": "agent.start_sync('Go.', session_id='s')\nwhile not inside: time.sleep(0.01)",
 }
