@@ -68,11 +68,6 @@ def status_of_call(refusal: BaseException) -> Status:
     return "paused" if isinstance(refusal, ApprovalRequired) else status_of(refusal)
 
 
-async def awaited(value: Any) -> Any:
-    """The result of calling user code that may be sync or async."""
-    return await value if isawaitable(value) else value
-
-
 async def run_guards(pairs: Iterable[Pair], context: RunContext[Any], owed: list[Hook]) -> None:
     """Run before-halves in order until one raises, and add to `owed` as each pair passes."""
     for pair in pairs:

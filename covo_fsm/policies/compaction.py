@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Awaitable, Callable, Sequence
-from inspect import isawaitable
 from typing import Any
 
 from attrs import define
@@ -24,6 +23,7 @@ from covo_fsm import (
     UsageError,
     UserMessage,
 )
+from covo_fsm._support.callbacks import awaited
 from covo_fsm._support.log import logger
 from covo_fsm.sessions import attachment_notes, clipped, estimate_tokens, open_calls
 
@@ -190,7 +190,7 @@ class CompactionHook(BaseLifecycleHook[Any]):
         if not dropped:
             return None
         stand_in = self._strategy(dropped, context)
-        messages = [*(await stand_in if isawaitable(stand_in) else stand_in), *kept]
+        messages = [*await awaited(stand_in), *kept]
         for key in (DUE, FAILED_AT):
             context.state.pop(key, None)
         return messages

@@ -2,11 +2,11 @@
 
 from collections.abc import Awaitable, Callable, Mapping
 from fnmatch import fnmatchcase
-from inspect import isawaitable
 from itertools import combinations
 from typing import Any, Literal, get_args
 
 from covo_fsm import Agent, ApprovalRequired, Deny, ToolContext, ToolHook, UsageError
+from covo_fsm._support.callbacks import awaited
 
 Permission = Literal["allow", "deny", "ask"]
 Rule = Permission | Callable[[ToolContext[Any]], Permission | Awaitable[Permission]]
@@ -80,7 +80,7 @@ class ToolPermissions:
         matching = (rule for key, rule in self._rules.items() if fnmatchcase(context.name, key))
         rule = self._rules.get(context.name) or next(matching, default)
         answer = rule(context) if callable(rule) else rule
-        permission = self._checked(await answer if isawaitable(answer) else answer)
+        permission = self._checked(await awaited(answer))
         if permission == "deny":
             raise Deny(f"This call of {context.name} is not permitted.")
         if permission == "ask" and not context.approved:

@@ -3,6 +3,7 @@
 from contextlib import aclosing
 from typing import Any
 
+from covo_fsm._support.callbacks import awaited
 from covo_fsm.errors import (
     CutReply,
     Deny,
@@ -11,7 +12,7 @@ from covo_fsm.errors import (
     UnsupportedContent,
     UsageError,
 )
-from covo_fsm.hooks.chain import awaited, name_of
+from covo_fsm.hooks.chain import name_of
 from covo_fsm.hooks.contexts import ModelContext
 from covo_fsm.machine.events import REPLY_ACCEPTED, MessageEnd, MessageStart, MessageUpdate
 from covo_fsm.messages import EMPTY_REPLY, AssistantMessage, Usage

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from covo_fsm._support.callbacks import awaited
 from covo_fsm._support.threads import uninterrupted
 from covo_fsm.errors import (
     CovoError,
@@ -12,7 +13,7 @@ from covo_fsm.errors import (
     UnsupportedContent,
     UsageError,
 )
-from covo_fsm.hooks.chain import awaited, name_of, status_of
+from covo_fsm.hooks.chain import name_of, status_of
 from covo_fsm.hooks.contexts import CURRENT_RUN, AgentContext, RunContext
 from covo_fsm.hooks.host import CALLER, Aside
 from covo_fsm.machine.events import AgentEnd, AgentStart, TurnContext, TurnEnd, TurnStart

@@ -10,10 +10,10 @@ from contextvars import ContextVar
 from typing import Any
 from weakref import WeakSet, WeakValueDictionary, ref
 
+from covo_fsm._support.callbacks import awaited
 from covo_fsm._support.log import log
 from covo_fsm._support.slots import Slots
 from covo_fsm.errors import UsageError
-from covo_fsm.hooks.chain import awaited
 from covo_fsm.hooks.extensions import Extension
 from covo_fsm.runtime.config import Config
 from covo_fsm.runtime.extension_parts import ExtensionParts

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from attrs import evolve
 
+from covo_fsm._support.callbacks import awaited
 from covo_fsm._support.log import log
 from covo_fsm.errors import InvalidHistory, UsageError
-from covo_fsm.hooks.chain import awaited, name_of
+from covo_fsm.hooks.chain import name_of
 from covo_fsm.messages import Message
 from covo_fsm.model import ModelRequest, Provider
 from covo_fsm.runtime.attempt import Attempt

@@ -1,8 +1,8 @@
 """For your own tests. The checks, `strategies` and `AgentMachine` need the `testing` extra."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from covo_fsm._support.lazy import lazy_names
 from covo_fsm.machine.follow import TraceViolation, check_trace, read_trace
 from covo_fsm.testing.event_schema import event_schema
 from covo_fsm.testing.scenario import Fault, Step
@@ -33,10 +33,13 @@ __all__ = [
     "use_model",
 ]
 
-
-def __getattr__(name: str) -> Any:
-    """The rest is imported when asked for, so that a scripted model stays light."""
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = {"AgentMachine": "stateful", "check_provider": "provider_check"}.get(name, "checks")
-    return getattr(import_module(f"{__name__}.{module}"), name)
+# These are imported when asked for, so that a scripted model stays light.
+__getattr__ = lazy_names(
+    __name__,
+    AgentMachine=".stateful",
+    check_agent=".checks",
+    check_extension=".checks",
+    check_hook=".checks",
+    check_provider=".provider_check",
+    check_store=".checks",
+)

@@ -5,9 +5,9 @@ import re
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from typing import Any
 
+from covo_fsm._support.callbacks import awaited
 from covo_fsm._support.json import dumps
 from covo_fsm.errors import UsageError
-from covo_fsm.hooks.chain import awaited
 from covo_fsm.messages import AssistantMessage, ToolCall, Usage
 from covo_fsm.model import Delta, Finish, ModelRequest, ReplyItem
 

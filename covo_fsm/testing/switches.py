@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 from covo_fsm.agent import Agent
 from covo_fsm.model import Provider
-from covo_fsm.providers.http import HttpProvider
 
 P = TypeVar("P", bound=Provider)
 
@@ -28,6 +27,8 @@ def use_model(agent: Agent[Any, Any], model: P) -> Iterator[P]:
 @contextmanager
 def forbid_model_requests() -> Iterator[None]:
     """Within the block, a request by any built-in provider raises `UsageError`, on any thread."""
+    from covo_fsm.providers.http import HttpProvider  # which a scripted run need not load
+
     with _lock:
         _blocks.append(None)
         HttpProvider.requests_forbidden = True

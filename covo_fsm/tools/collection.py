@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from covo_fsm._support.callbacks import awaited
 from covo_fsm.errors import InvalidArguments, UsageError
-from covo_fsm.hooks.chain import awaited
 from covo_fsm.hooks.contexts import RunContext
 from covo_fsm.model import ToolSpec
 from covo_fsm.tools.definition import Tool, from_function

@@ -7,13 +7,13 @@ from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
+from covo_fsm._support.callbacks import awaited
 from covo_fsm._support.json import json_copy
 from covo_fsm._support.threads import WAITING_THREAD, Job, on_new_thread
 from covo_fsm.errors import ApprovalRequired, InvalidArguments, ToolPaused, ToolTimeout, UsageError
 from covo_fsm.hooks.chain import (
     Hook,
     Pair,
-    awaited,
     pay_back_or_raise,
     run_guards,
     status_of_call,
@@ -222,7 +222,14 @@ class Execution:
             value = fetch(await call(), on_loop=True)
             return value if type(value) is str else await awaited(value)
         start = (self._around.on_calling_thread and WAITING_THREAD.get()) or on_new_thread
-        return await awaited(await self._on_thread(lambda: fetch(call(), on_loop=False), start))
+        given_up = threading.Event()
+        try:
+            value = await self._on_thread(
+                lambda: fetch(call(), on_loop=False, until=given_up), start
+            )
+        finally:
+            given_up.set()
+        return await awaited(value)
 
     def _on_thread(self, call: Callable[[], Any], start: Callable[[Job], None]) -> Awaitable[Any]:
         thread = ToolThread(call, start, self._context._host.agent_id)

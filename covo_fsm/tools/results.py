@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterable, Awaitable, Collection, Iterable, Iterator
 from inspect import isawaitable
+from threading import Event
 from typing import Any
 
 from covo_fsm._support.callbacks import awaited
@@ -21,17 +22,18 @@ class UnfaithfulResult(UsageError):
     """A tool ran, but returned a value that has no faithful form as text or JSON."""
 
 
-def fetch(value: Any, *, on_loop: bool) -> Any:
+def fetch(value: Any, *, on_loop: bool, until: Event | None = None) -> Any:
     """A tool's value, with each generator, cursor or query in it read into a list.
 
     Call this on the thread that ran the tool; `on_loop` says whether that is the event loop's.
     If something is left that only the loop can read, the result is an awaitable of the value.
+    A thread cannot be cancelled, so it stops reading once `until` is set.
     """
     if type(value) in SCALARS:
         return value
     if isawaitable(value):
         return _fetch_awaited(value)
-    walk = _Fetching(on_loop)
+    walk = _Fetching(on_loop, until)
     value = walk.visit(value)
     return walk.finish(value) if walk.streams else value
 
@@ -172,11 +174,17 @@ class _Walk:
 class _Fetching(_Walk):
     """The same walk, which leaves each value as it was unless something lazy is in it."""
 
-    def __init__(self, on_loop: bool) -> None:
+    def __init__(self, on_loop: bool, until: Event | None) -> None:
         super().__init__()
         self.streams: list[tuple[Any, list[Any]]] = []  # each with the list that it is to fill
         self._on_loop = on_loop
+        self._until = until
         self._lazy_values = 0
+
+    @property
+    def is_full(self) -> bool:
+        is_given_up = self._until is not None and self._until.is_set()
+        return is_given_up or super().is_full
 
     def _float(self, value: float) -> float:
         return value
@@ -208,7 +216,7 @@ class _Fetching(_Walk):
 
     async def finish(self, value: Any) -> Any:
         """Read the async iterables, and those that they give, and return the value."""
-        self._on_loop = True
+        self._on_loop, self._until = True, None
         for source, data in self.streams:
             items = aiter(source)
             try:

@@ -23,7 +23,7 @@ import pytest
 import sqlalchemy as sa
 from sqlalchemy import orm
 
-from covo_fsm import Agent, Image, ToolError, tool
+from covo_fsm import Agent, Image, ToolError, ToolTimeout, tool
 from covo_fsm.testing import call
 from covo_fsm.tools import results
 from covo_fsm.tools.result_forms import WITHHELD
@@ -380,3 +380,19 @@ async def test_django_gives_rows_and_no_library_is_imported_for_the_user(tmp_pat
         ["Ann"],
         {"books": [{"author": "Ann"}]},
     ]
+
+
+async def test_a_lazy_result_is_read_no_further_once_its_call_is_given_up():
+    given_up, read = threading.Event(), []
+
+    def rows():
+        for number in range(100):
+            given_up.wait()
+            read.append(number)
+            yield number
+
+    async with Agent(tools=[tool(lambda: rows(), name="rows", timeout=0.05)]) as agent:
+        with pytest.raises(ToolTimeout):
+            await agent.invoke_tool("rows", {})
+        given_up.set()
+    assert read == [0]
