@@ -32,14 +32,14 @@ from covo_fsm.runtime.bridge import Bridge, call_sync, sync_twin
 from covo_fsm.runtime.config import Config
 from covo_fsm.runtime.decisions import decided_calls
 from covo_fsm.runtime.handles import DetachedRun, Handle, StreamedRun
-from covo_fsm.runtime.opening import Family, Opener
+from covo_fsm.runtime.opening import Opener
 from covo_fsm.runtime.runs import Runs
 from covo_fsm.runtime.starting import checked_input, take_session
 from covo_fsm.runtime.subagent import AgentTool
 from covo_fsm.runtime.sync_handles import SyncDetachedRun, SyncStreamedRun
-from covo_fsm.sessions import Record, export_session, import_session
 from covo_fsm.sessions.session import Session, check_session_id
 from covo_fsm.sessions.store import Store
+from covo_fsm.sessions.transfer import SessionData, export_session, import_session
 from covo_fsm.tools.collection import Tools
 from covo_fsm.tools.definition import Tool, ToolOptions
 from covo_fsm.tools.reading import read_call
@@ -106,12 +106,12 @@ class Agent(Generic[Deps, Output]):
     ) -> None:
         options = {name: value for name, value in locals().items() if name != "self"}
         self.forced_model: Provider | None = None
-        self._set_up(Config(**config_fields(**options)), Family())
+        self._set_up(Config(**config_fields(**options)), None)
 
-    def _set_up(self, config: Config, family: Family) -> None:
+    def _set_up(self, config: Config, original: Opener | None) -> None:
         self.config = config
         self._runs = Runs()
-        self._opener = Opener(config, family, self._runs.is_busy)
+        self._opener = Opener(self, config, self._runs, original)
 
     def evolve(self, **changes: Any) -> "Agent[Any, Any]":
         """A copy of this agent, with other values for some of its arguments.
@@ -120,7 +120,7 @@ class Agent(Generic[Deps, Output]):
         are its own, and it has none to begin with.
         """
         other = copy.copy(self)
-        other._set_up(attrs.evolve(self.config, **config_fields(**changes)), self._opener.family)
+        other._set_up(attrs.evolve(self.config, **config_fields(**changes)), self._opener)
         return other
 
     # What it is made of
@@ -153,7 +153,7 @@ class Agent(Generic[Deps, Output]):
     @property
     def tools(self) -> Tools:
         """The agent's own tools, and those of each extension that has been opened."""
-        return (self._opener.opened or self._opener.so_far).tools
+        return self._opener.so_far.tools
 
     async def reachable_tools(self) -> list[Tool]:
         """The tools of this agent and of its sub-agents, at any depth. It opens them all."""
@@ -185,8 +185,7 @@ class Agent(Generic[Deps, Output]):
         return await agent.__aenter__()
 
     async def __aenter__(self) -> Self:
-        self._opener.will_be_closed = True
-        await self._opener.open(self)
+        await self._opener.enter(self)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -368,7 +367,7 @@ class Agent(Generic[Deps, Output]):
         """A whole session as JSON Lines, pending calls too. Raises `SessionNotFound`."""
         return await export_session(self.store, session_id)
 
-    async def import_session(self, session_id: str, data: str | Iterable[Record]) -> None:
+    async def import_session(self, session_id: str, data: SessionData) -> None:
         """Make a new session from an export, or from records. It never overwrites one."""
         await import_session(self.store, session_id, data)
 

@@ -18,6 +18,7 @@ class Position:
 
     def __init__(self) -> None:
         self.state: State = "idle"
+        self.has_had_turn = False  # other than an aside
         self.answered = False
         self.waiting: set[str] = set()
         self.running: set[str] = set()
@@ -42,6 +43,7 @@ class Position:
             if self.state == "tool":
                 self.waiting = {call.id for call in event.message.tool_calls}
         elif kind is TurnStart:
+            self.has_had_turn |= not event.turn.purpose
             self.answered = False
             self.waiting = set(event.turn.open_calls)
         elif kind is ToolSkipped:
@@ -54,8 +56,9 @@ class Position:
         return not event.turn.open_calls
 
     def takes_up_calls(self, event: TurnStart) -> bool:
-        """Open calls with distinct ids."""
-        return 0 < len(event.turn.open_calls) == len(set(event.turn.open_calls))
+        """Open calls with distinct ids, and no earlier turn but asides."""
+        calls = event.turn.open_calls
+        return not self.has_had_turn and 0 < len(calls) == len(set(calls))
 
     def unanswered(self, event: object) -> bool:
         """A turn whose earlier attempts all failed."""

@@ -72,7 +72,7 @@ class Row(NamedTuple):
 TABLE = (
     Row("agent_start", ("idle",), "agent", opens=(ANY_RUN, AGENT_RUN)),
     Row("turn_start", ("agent", "turn_end"), "turn", "takes_up_nothing", opens=(TURN,)),
-    Row("turn_start", ("agent",), "tool", "takes_up_calls", opens=(TURN,)),
+    Row("turn_start", ("agent", "turn_end"), "tool", "takes_up_calls", opens=(TURN,)),
 
     Row("message_start", ("turn",), "message", "unanswered", opens=(MODEL_CALL,)),
     Row("message_update", ("message",)),

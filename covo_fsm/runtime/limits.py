@@ -24,6 +24,7 @@ FIRST_ROOM = 200_000  # tokens to try first, however large one message is
 SHRINKING = (0.7, 0.5, 0.25)  # of the last request, for the first, second and any later overflow
 MARGIN = 0.75  # of a stated window, to leave room for the reply
 ABOUT_CONTENT = re.compile(r"\b(image|audio|video|file|media|url)|moderation|flagged", re.I)
+ABOUT_NATIVE = re.compile(r"thinking|thought|encrypted|reasoning.? item", re.I)
 BAD_REQUEST = (None, 400, 413, 415, 422, 500)
 TRUSTED_FOR = 20  # messages; or, if that is more, until the history has grown by half
 
@@ -38,8 +39,9 @@ class Search:
         self._prompt = next((each for each in reversed(history) if each.role == "user"), None)
         none = ModelLimits(name_of(model), len(history))
         self._known = known = session.limits.get(none.model, none)
-        is_stale = len(history) - known.found_at >= max(TRUSTED_FOR, known.found_at / 2)
-        self.limits = none if is_stale else known
+        found = known.found_at
+        is_trusted = found is not None and len(history) - found < max(TRUSTED_FOR, found / 2)
+        self.limits = known if is_trusted else none
         self._overflows = 0
         self._guesses: Iterator[ModelLimits] | None = None
 
@@ -66,9 +68,13 @@ class Search:
             guess = self._with_less_room(whole, failed.failure)
         else:
             guess = self._with_suspects(failed.failure) if _was_refused(failed.failure) else None
-        if guess is not None:
-            self.limits = evolve(guess, found_at=len(self._history))
-        return guess is not None
+        if guess is None:
+            return False
+        # An error that says little may have passed by itself, so the next turn tries all again.
+        is_new = (guess.stripped, guess.withheld) != (self._known.stripped, self._known.withheld)
+        is_sure = not (is_new and _is_vague(failed.failure))
+        self.limits = evolve(guess, found_at=len(self._history) if is_sure else None)
+        return True
 
     def _with_less_room(self, whole: ModelRequest, error: Failure) -> ModelLimits | None:
         overhead = _overhead(whole)
@@ -97,7 +103,7 @@ class Search:
         known, tried = self._known, [self._known]
         if known.has_refusals and not self.limits.has_refusals:
             yield known
-        is_vague = type(error) is ProviderError and not (error.retryable or _names_content(error))
+        may_pass = _is_vague(error) and not getattr(error, "retryable", False)
         for stripped, withheld in self._suspects(error):
             guess = evolve(
                 known,
@@ -105,13 +111,13 @@ class Search:
                 withheld=tuple(sorted({*known.withheld, *withheld})),
             )
             if guess not in tried:
-                if is_vague and len(tried) == 1:
+                if may_pass and len(tried) == 1:
                     yield known  # once more, in case the fault was the server's and has passed
                 tried.append(guess)
                 yield guess
 
     def _suspects(self, error: Failure) -> Iterator[tuple[Iterable[int], Iterable[int]]]:
-        """The places whose attachments go, and those that go whole. The prompt is never one."""
+        """The places whose extras go, and those that go whole. The prompt is never one."""
         history = self._history
         latest = {message.role: place for place, message in enumerate(history)}
         prompt, reply = latest.get("user", -1), latest.get("assistant", -1)
@@ -120,6 +126,9 @@ class Search:
         if isinstance(error, UnsupportedContent):
             unsendable = {place for place in others if not _accepts(self._model, history[place])}
             yield unsendable.intersection(attached), unsendable.difference(attached)
+        signed = [place for place in others if getattr(history[place], "native", None)]
+        if ABOUT_NATIVE.search(str(error)):
+            yield signed, ()
 
         # What the model has replied to was taken once, so what came since is the likelier cause.
         yield [place for place in attached if place > reply], ()
@@ -127,6 +136,8 @@ class Search:
             return  # probably the server's own fault
         yield [p for p in attached if any(each.url for each in attachments_of(history[p]))], ()
         yield attached, ()
+        if _is_vague(error):
+            yield signed, ()
 
         # Text is suspected only where an earlier run has failed on it too.
         if unanswered := range(reply + 1, prompt):
@@ -181,8 +192,12 @@ def _was_refused(error: Failure) -> bool:
     return (is_final and error.status_code in BAD_REQUEST) or _names_content(error)
 
 
+def _is_vague(error: Failure) -> bool:
+    return type(error) is ProviderError and not _names_content(error)
+
+
 def _names_content(error: ProviderError) -> bool:
-    return bool(ABOUT_CONTENT.search(error.message))
+    return bool(ABOUT_CONTENT.search(error.message) or ABOUT_NATIVE.search(error.message))
 
 
 def _never_answered(history: Sequence[Message]) -> Iterator[int]:

@@ -203,9 +203,8 @@ class AgentLoop(Run):
         return await transformed(self, self.config, messages, limits)
 
     async def ask_model(self, aside: Aside) -> AssistantMessage:
-        takes_up_calls = self.session.calls and self._given.edit is None
-        if self._is_aside or takes_up_calls or self.lifecycle.depth != 1:
-            raise UsageError("ask_model is for between turns, one at a time, with no call open")
+        if self._is_aside or self.lifecycle.depth != 1:
+            raise UsageError("ask_model is for before_turn and after_turn, one request at a time")
         if not (aside.models or self.config.models):
             raise UsageError("this agent has no model: pass models=")
         self._is_aside = True
@@ -233,5 +232,6 @@ class AgentLoop(Run):
             try:
                 return (await self._model_calls.aside(self.config, request, aside.models)).message
             except (ProviderError, UnsupportedContent) as error:
-                context._ended("failed", failure := error)
-        raise failure
+                context._ended("failed", error)  # raised in here, it would stop the run
+        assert context.error is not None
+        raise context.error

@@ -1,10 +1,10 @@
 """Opening and closing an agent's extensions, once each, from any thread or event loop.
 
-An agent and the copies that `evolve` makes of it are a family. They share the extensions that they
-have in common: the first to open calls `init`, and the last to close calls `dispose`.
+An extension belongs to the agent that was first given it, and the copies that `evolve` makes of
+that agent borrow it. The first of them to open calls `init`, and the last to close calls `dispose`.
 """
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -17,142 +17,179 @@ from covo_fsm.errors import UsageError
 from covo_fsm.hooks.extensions import Extension
 from covo_fsm.runtime.config import Config
 from covo_fsm.runtime.extension_parts import ExtensionParts
+from covo_fsm.runtime.runs import Runs
 
-_owners: "WeakValueDictionary[int, Family]" = WeakValueDictionary()  # by id(extension)
-# The turns at opening or closing that this code is part of. One may open another agent.
-_turns: ContextVar[tuple[object, ...]] = ContextVar("covo_fsm_opening", default=())
+_in_use: "WeakValueDictionary[int, _Shared]" = WeakValueDictionary()  # by id(extension)
+# The locks that this code holds. An `init` may open another agent, so there can be several.
+_tickets: ContextVar[tuple[object, ...]] = ContextVar("covo_fsm_opening", default=())
 
 
-class Family:
-    """The extensions that are open, each with the agent that its `init` was given."""
+class _Lock:
+    """Lets one of an agent and its copies open or close at a time."""
 
     def __init__(self) -> None:
-        self.members: WeakSet[Opener] = WeakSet()
-        self._open: dict[int, tuple[Extension, ref[Any]]] = {}  # by id(extension)
-        self._parts: dict[int, ExtensionParts] = {}
-        self._lock = Slots(lambda: 1)
-        self._turn: object = None
+        self._slot = Slots(lambda: 1)
+        self._ticket: object = None
 
     @property
-    def is_reentered(self) -> bool:
-        """Whether this code is part of an `init` or a `dispose` of the family's."""
-        return self._turn in _turns.get()
+    def is_mine(self) -> bool:
+        return self._ticket in _tickets.get()
 
     @asynccontextmanager
-    async def turn(self) -> AsyncIterator[None]:
-        """One member at a time opens or closes."""
-        if self.is_reentered:
+    async def held(self) -> AsyncIterator[None]:
+        if self.is_mine:
             raise UsageError(
-                "an extension cannot use or close its agent in init or dispose, but for invoke_tool"
+                "an extension cannot use or close its agent in init, after_init or dispose, "
+                "but for invoke_tool"
             )
-        async with self._lock:
-            self._turn = object()
-            token = _turns.set((*_turns.get(), self._turn))
+        async with self._slot:
+            self._ticket = object()
+            token = _tickets.set((*_tickets.get(), self._ticket))
             try:
                 yield
             finally:
-                _turns.reset(token)
-                self._turn = None
+                _tickets.reset(token)
+                self._ticket = None
 
-    async def open(self, extension: Extension, agent: object) -> tuple[ExtensionParts, object]:
-        """Initialise an extension, unless it is open. Returns its parts, and its agent."""
-        key = id(extension)
-        if key not in self._open:
-            shareable = getattr(extension, "shareable", False)
-            if not shareable and _owners.setdefault(key, self) is not self:
-                raise UsageError(
-                    f"extension {extension.name!r} is in use by another open agent: "
-                    "make a second one, or set shareable = True"
-                )
-            try:
-                await _call(extension, "init", agent)
-            except BaseException:
-                _owners.pop(key, None)
-                raise
-            self._open[key] = extension, ref(agent)
-            self._parts[key] = ExtensionParts(extension)
-        return self._parts[key], self._open[key][1]()
 
-    async def dispose_of_unused(self) -> list[BaseException]:
-        """Dispose, in reverse, of the extensions that no member holds. Returns what they raised."""
-        members = list(self.members)
-        held = {key for member in members if member.holds_on for key in member.extension_ids}
-        unused = [key for key in reversed(self._open) if key not in held]
-        for member in members:
-            if not member.extension_ids.isdisjoint(unused):
-                member.opened = None
-        errors = []
-        for key in unused:
-            self._parts.pop(key, None)
-            try:
-                await _call(self._open.pop(key)[0], "dispose")
-            except BaseException as error:
-                errors.append(error)
-            _owners.pop(key, None)
-        return errors
+class _Shared:
+    """One extension. It is open while it has `parts`, and stays so while it has `keepers`."""
+
+    def __init__(self, extension: Extension, agent: object, owner: "Opener") -> None:
+        self.extension = extension
+        self.agent = ref(agent)
+        self.owner = ref(owner)
+        self.parts: ExtensionParts | None = None
+        self.is_initialised = False
+        self.users: WeakSet[Opener] = WeakSet()
+        self.keepers: WeakSet[Opener] = WeakSet()
+
+    async def open(self) -> None:
+        extension = self.extension
+        shareable = getattr(extension, "shareable", False)
+        if not shareable and _in_use.setdefault(id(extension), self) is not self:
+            raise UsageError(
+                f"extension {extension.name!r} is in use by another open agent: "
+                "make a second one, or set shareable = True"
+            )
+        try:
+            # Never a copy: one that the extension kept would serve the users of all the others.
+            await _call(extension, "init", self.agent())
+        except BaseException:
+            _in_use.pop(id(extension), None)
+            raise
+        self.is_initialised = True
+        self.parts = ExtensionParts(extension)
+
+    async def close(self) -> None:
+        self.parts, self.is_initialised = None, False
+        for user in self.users:
+            user.opened = None
+        try:
+            await _call(self.extension, "dispose")
+        finally:
+            _in_use.pop(id(self.extension), None)
 
 
 class Opener:
-    """Turns one agent's configuration into one that has its extensions' parts too."""
+    """Turns one agent's configuration into one that has its extensions' parts too.
 
-    def __init__(self, config: Config, family: Family, is_busy: Callable[[], bool]) -> None:
-        self.family = family
+    Args:
+        original: The opener of the agent that this one is a copy of.
+    """
+
+    def __init__(
+        self, agent: object, config: Config, runs: Runs, original: "Opener | None"
+    ) -> None:
         self.opened = None if config.extensions else config
-        self.so_far = config  # while it opens
-        self.extension_ids = set(map(id, config.extensions))
-        # A copy that is made for one request is never closed, so while idle it keeps nothing open.
-        self.will_be_closed = not family.members
         self.is_closed = False
         self._config = config
-        self._is_busy = is_busy
-        self._initialisers: list[object] = []  # an extension may need the agent that it was given
-        family.members.add(self)
+        self._runs = runs
+        self._lock: _Lock = original._lock if original else _Lock()
+        borrowed = {id(each.extension): each for each in original._shared} if original else {}
+        self._shared: list[_Shared] = [
+            borrowed.get(id(each)) or _Shared(each, agent, self) for each in config.extensions
+        ]
+        self._lenders = [each.agent() for each in self._shared if each.agent() is not agent]
+        for each in self._shared:
+            each.users.add(self)
 
     @property
-    def holds_on(self) -> bool:
-        """Whether its extensions must stay open."""
-        is_open = self.opened is not None and not self.is_closed
-        return is_open and (self.will_be_closed or self._is_busy())
+    def so_far(self) -> Config:
+        """The configuration, with the parts of those extensions that are open."""
+        if self.opened is not None:
+            return self.opened
+        config = self._config
+        for each in self._shared:
+            config = each.parts.added_to(config) if each.parts else config
+        return config
 
     def require_open(self) -> None:
         """Raise if the agent has been closed."""
         if self.is_closed:
             raise UsageError("this agent is closed")
 
-    async def open(self, agent: object, *, partly: bool = False) -> Config:
+    async def enter(self, agent: object) -> None:
+        """Open, and keep the borrowed extensions open too until this agent is closed."""
+        await self.open(agent, entering=True)
+        for each in self._shared:
+            each.keepers.add(self)
+
+    async def open(self, agent: object, *, partly: bool = False, entering: bool = False) -> Config:
         """Open each extension. With `partly`, an `init` that asks gets the parts so far."""
         self.require_open()
         if self.opened is not None:
             return self.opened
-        if partly and self.family.is_reentered:
+        if partly and self._lock.is_mine:
             return self.so_far
-        async with self.family.turn():
+        async with self._lock.held():
             self.require_open()
             try:
                 self.opened = self.opened or await self._with_extensions(agent)
             except BaseException:
-                for error in await self.family.dispose_of_unused():
+                for error in await self._dispose_of_unkept():
                     log.error("dispose failed after an init had failed", exc_info=error)
                 raise
-            finally:
-                self.so_far = self._config
+            for each in self._shared:
+                # A copy that is made for one request is never closed, so the owner stands in.
+                owner = each.owner()
+                each.keepers.add(self if entering or not owner or owner.is_closed else owner)
             return self.opened
 
     async def _with_extensions(self, agent: object) -> Config:
-        for extension in self._config.extensions:
-            parts, initialiser = await self.family.open(extension, agent)
-            self._initialisers += [] if initialiser is agent else [initialiser]
-            self.so_far = parts.added_to(self.so_far)
-        for extension in self._config.extensions:
-            await _call(extension, "after_init", agent)
-        return self.so_far
+        config = self._config
+        for each in self._shared:
+            if each.parts is None:
+                await each.open()
+            assert each.parts is not None
+            config = each.parts.added_to(config)
+        for each in self._shared:
+            await _call(each.extension, "after_init", agent)
+        return config
 
     async def close(self) -> list[BaseException]:
-        """Dispose of the extensions that no other agent holds, and return what they raised."""
-        async with self.family.turn():
-            return await self.family.dispose_of_unused()
+        """Dispose of the extensions that no other agent keeps, and return what they raised."""
+        for each in self._shared:
+            each.keepers.discard(self)
+            for user in () if each.keepers else list(each.users):
+                if user._runs.is_busy() and not user.is_closed:
+                    await user._runs.close()
+        async with self._lock.held():
+            for each in self._shared:  # it may have been opening meanwhile
+                each.keepers.discard(self)
+            return await self._dispose_of_unkept()
+
+    async def _dispose_of_unkept(self) -> list[BaseException]:
+        errors = []
+        for each in reversed(self._shared):
+            if each.is_initialised and not each.keepers:
+                try:
+                    await each.close()
+                except BaseException as error:
+                    errors.append(error)
+        return errors
 
 
-async def _call(extension: Extension, member: str, *arguments: object) -> None:
+async def _call(extension: Extension, member: str, *arguments: Any) -> None:
     if method := getattr(extension, member, None):
         await awaited(method(*arguments))

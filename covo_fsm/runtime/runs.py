@@ -137,7 +137,7 @@ class Runs:
             handle = self._detached.get(session_id) or self._finished.get(session_id)
         if handle is None:
             raise SessionNotFound(
-                f"session {session_id!r} has no run that agent.start() began in this process; "
+                f"session {session_id!r} has no run that this agent's start() began; "
                 "read agent.history() instead"
             )
         return handle

@@ -64,14 +64,15 @@ class ModelLimits:
 
     Attributes:
         model: The model's name.
-        found_at: The length of the history when this was last found to hold.
+        found_at: The length of the history when this was last found to hold. `None` if it has
+            worked once, which may have been chance.
         room: How much fits in a request, with its system prompt and tools, in estimated tokens.
-        stripped: The places in the history of the messages whose attachments are left out.
+        stripped: The places in the history of the messages whose attachments or `native` go.
         withheld: The places of the messages that are left out whole.
     """
 
     model: str
-    found_at: int = 0
+    found_at: int | None = None
     room: int | None = None
     stripped: tuple[int, ...] = ()
     withheld: tuple[int, ...] = ()

@@ -77,6 +77,8 @@ def _with_text(message: Message, text: str) -> Message:
 
 
 def _stripped(message: Message) -> Message:
+    if isinstance(message, AssistantMessage):
+        return evolve(message, native=None)
     notes = attachment_notes(message)
     return _with_text(message, "\n".join([message.text, *notes]).lstrip()) if notes else message
 
@@ -84,7 +86,7 @@ def _stripped(message: Message) -> Message:
 def without_refused(
     messages: Sequence[Message], stripped: Collection[Message], withheld: Collection[Message]
 ) -> list[Message]:
-    """The messages, less the attachments of some, and less others whole. They go by identity."""
+    """The messages, less the attachments or `native` of some, and less others, by identity."""
     to_strip, to_withhold = set(map(id, stripped)), set(map(id, withheld))
     note = UserMessage(REFUSED)
     kept: list[Message] = []

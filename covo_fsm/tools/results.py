@@ -180,6 +180,7 @@ class _Fetching(_Walk):
         self._on_loop = on_loop
         self._until = until
         self._lazy_values = 0
+        self._reading = 0  # how many lazy values we are inside
 
     @property
     def is_full(self) -> bool:
@@ -207,16 +208,21 @@ class _Fetching(_Walk):
             self._characters += len(value.data or b"")
         before = self._lazy_values
         data = super()._visit_object(value)
-        return value if self._lazy_values == before else data
+        # A generator may give the same dict each time, changed, so what it gives is copied.
+        is_reusable = self._reading and type(value) in (dict, list)
+        return data if is_reusable or self._lazy_values != before else value
 
     def _visit_form(self, value: Any, form: Any) -> Any:
-        if isinstance(value, Iterator) or (form is value and not isinstance(value, Collection)):
-            self._lazy_values += 1
-        return super()._visit_form(value, form)
+        lazy = isinstance(value, Iterator) or (form is value and not isinstance(value, Collection))
+        self._lazy_values += lazy
+        self._reading += lazy
+        data = super()._visit_form(value, form)
+        self._reading -= lazy
+        return data
 
     async def finish(self, value: Any) -> Any:
         """Read the async iterables, and those that they give, and return the value."""
-        self._on_loop, self._until = True, None
+        self._on_loop, self._until, self._reading = True, None, 1
         for source, data in self.streams:
             items = aiter(source)
             try:

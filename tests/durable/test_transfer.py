@@ -87,3 +87,15 @@ async def test_any_states_are_read_back_as_they_were(states):
         await agent.run("Go.", session_id="s", deps=state)
         stored = (await agent.session("s")).state
         assert json.dumps(stored) == json.dumps({"ballast": "x" * 2000, **state})
+
+
+@pytest.mark.parametrize(
+    "form", [str.encode, str.splitlines, lambda text: text.encode("utf-8-sig").splitlines()]
+)
+async def test_an_export_is_taken_as_bytes_or_by_lines(form):
+    agent = Agent()
+    await agent.import_session("s", [HistoryRecord((UserMessage("Hi."),))])
+    await agent.import_session("t", form(await agent.export_session("s")))
+    assert await agent.history("t") == [UserMessage("Hi.")]
+    with pytest.raises(InvalidFormat, match="not int"):
+        await agent.import_session("u", [1])

@@ -184,7 +184,7 @@ async def test_each_overflow_of_concurrent_runs_is_compacted_and_tried_again():
     assert not leftovers(hook)
 
 
-@pytest.mark.parametrize(("history", "requests"), [(OLD * 4, 4), ([], 1)])
+@pytest.mark.parametrize(("history", "requests"), [(OLD * 4, 6), ([], 1)])
 async def test_an_overflow_that_compaction_does_not_cure_is_raised(history, requests):
     hook = CompactionHook(Trim())
     agent = scripted(lambda _: ContextOverflow("long"), hook)

@@ -7,6 +7,7 @@ from attrs import evolve
 
 from covo_fsm import (
     Agent,
+    Approve,
     ContextOverflow,
     Image,
     ModelSettings,
@@ -16,6 +17,7 @@ from covo_fsm import (
     UsageError,
     UserMessage,
     public_view,
+    tool,
 )
 from covo_fsm.policies import BudgetHook, CompactionHook, Trim
 from covo_fsm.providers import Finish
@@ -133,7 +135,7 @@ async def test_a_hook_asks_the_model_only_between_turns():
     result = await agent.run("Go.")
     assert (result.output, replies, len(result.messages)) == ("answer", ["The title"], 2)
     check_trace(events)
-    with pytest.raises(UsageError, match="between turns"):
+    with pytest.raises(UsageError, match="before_turn and after_turn"):
         await scripted(hooks=[Hook(before_model_call=ask)])[0].run("Go.")
 
 
@@ -145,3 +147,22 @@ async def test_a_prompt_that_can_never_fit_costs_no_history():
     with pytest.raises(ContextOverflow) as caught:
         await agent.run("x" * 50_000, history=OLD)
     assert list(caught.value.result.messages[:2]) == OLD
+
+
+@pytest.mark.parametrize("phase", ["before_turn", "after_turn"])
+async def test_a_hook_can_ask_the_model_while_a_call_waits_for_approval(phase):
+    async def ask(self, context):
+        titles.append((await context.ask_model([UserMessage("Title?")], purpose="title")).text)
+
+    def reply(request):
+        if request.purpose:
+            return "A refund"
+        return call("refund") if request.messages[-1].role == "user" else "done"
+
+    titles, refund = [], tool(lambda: "ok", name="refund", needs_approval=True)
+    agent = Agent(ScriptedProvider(reply), tools=[refund], hooks=[type("Ask", (), {phase: ask})()])
+    events = record(agent)
+    [pending] = (await agent.run("Refund it.", session_id="s")).pending
+    assert (await agent.resume("s", {pending.id: Approve()})).output == "done"
+    assert titles == ["A refund"] * 3
+    check_trace(events)

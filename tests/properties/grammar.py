@@ -62,7 +62,7 @@ def _run(rest):
             _calls(rest, event.turn.open_calls)
         else:
             _turn(rest)
-        first = False
+        first = first and bool(event.turn.purpose)
     _require(event.type == "agent_end")
 
 

@@ -1,11 +1,13 @@
 """Copies of an agent, and what an extension can see of its agent."""
 
+import asyncio
 import gc
 
 import pytest
 
-from covo_fsm import Agent, InvalidArguments, ModelSettings, UsageError, tool
-from covo_fsm.testing import ScriptedProvider
+from covo_fsm import Agent, InvalidArguments, ModelSettings, RunCancelled, UsageError, tool
+from covo_fsm.stores import MemoryStore
+from covo_fsm.testing import ScriptedProvider, call
 from tests.runtime.support import scripted
 from tests.support import add, record
 
@@ -99,3 +101,40 @@ async def test_invoke_tool_takes_json_text():
     for text in ('{"a": 1, "b":', "[1, 2]"):
         with pytest.raises(InvalidArguments, match="JSON"):
             await agent.invoke_tool("add", text)
+
+
+async def test_an_extension_never_gets_one_tenants_copy():
+    class Keeping(Counting):
+        def init(self, agent):
+            self.log += [agent, [each.name for each in agent.tools]]
+
+    base = Agent(extensions=[Counting(), extension := Keeping("keeping")])
+    for _ in range(2):
+        await base.evolve(store=MemoryStore(), tools=[add]).invoke_tool("keeping_ping")
+    assert extension.log == [base, ["counting_ping"]]
+    assert "keeping_ping" in base.evolve(max_turns=1).tools
+
+
+async def test_two_copies_cannot_share_an_extension_that_the_original_lacks():
+    base, extension = Agent(), Counting()
+    async with base.evolve(extensions=[extension]):
+        with pytest.raises(UsageError, match="in use"):
+            await base.evolve(extensions=[extension]).invoke_tool("counting_ping")
+
+
+async def test_closing_the_original_stops_a_copy_that_no_one_will_close():
+    async def wait():
+        started.set()
+        await asyncio.Event().wait()
+
+    started, extension = asyncio.Event(), Counting()
+    base = Agent(ScriptedProvider([call("wait")]), tools=[wait], extensions=[extension])
+    running = asyncio.create_task(base.evolve(max_turns=3).run("Go."))
+    await started.wait()
+    async with base.evolve(max_turns=4):
+        pass
+    assert extension.log == ["init"] and not running.done()
+    await base.aclose()
+    assert extension.log == ["init", "dispose"]
+    with pytest.raises(RunCancelled):
+        await running

@@ -1,5 +1,6 @@
 """Whatever was stored, a later ordinary prompt can succeed. Only requests leave things out."""
 
+from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
@@ -23,6 +24,7 @@ from covo_fsm import (
     Usage,
     UserMessage,
 )
+from covo_fsm.messages import Native
 from covo_fsm.providers import Finish
 from covo_fsm.sessions import HistoryRecord
 from covo_fsm.stores import MemoryStore
@@ -193,6 +195,8 @@ async def test_a_refused_prompt_fails_its_own_run_alone(bad, refusal):
     assert left_out(events)[-1]["refused"] == [2]
 
     later = Agent(picky(is_bad, refusal), store=store)
+    await later.run("Again.", session_id="s")
+    later.model.requests.clear()
     await later.run("Again.", session_id="s")
     [request] = later.model.requests
     assert attached(request) == [GOOD] and "left out" in request.messages[2].text
@@ -391,3 +395,29 @@ async def test_a_history_that_the_caller_keeps_outlives_a_refused_prompt():
     for _ in range(4):
         history = (await agent.run("Hello.", history=history)).messages
         assert agent.model.requests[-1].messages[0].text == "I am Ada."
+
+
+@pytest.mark.parametrize("outage", range(1, 13))
+async def test_an_outage_that_looks_like_a_refusal_costs_nothing_for_good(outage):
+    def reply(request):
+        return REFUSALS["400"]() if 2 < len(agent.model.requests) <= 2 + outage else "ok"
+
+    agent, _ = scripted(reply)
+    for prompt in (["Look.", GOOD], "Two.", *["More."] * 13):
+        with suppress(ProviderError):
+            result = await agent.run(prompt, session_id="s")
+    assert agent.model.requests[-1].messages == result.messages[:-1]
+
+
+@pytest.mark.parametrize("why", ["Invalid `signature` in `thinking` block", "bad request"])
+async def test_reasoning_that_is_no_longer_taken_goes_and_the_text_stays(why):
+    def reply(request):
+        if any(getattr(message, "native", None) for message in request.messages):
+            return ProviderError(why, status_code=400)
+        return "ok"
+
+    signed = AssistantMessage("Hello.", native=Native("anthropic", [{"signature": "x"}]))
+    agent, _ = scripted(reply)
+    result = await agent.run("Hi.", history=[UserMessage("I am Ada."), signed])
+    assert texts(agent.model.requests[-1].messages) == ["I am Ada.", "Hello.", "Hi."]
+    assert result.messages[1] == signed

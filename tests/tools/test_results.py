@@ -396,3 +396,18 @@ async def test_a_lazy_result_is_read_no_further_once_its_call_is_given_up():
             await agent.invoke_tool("rows", {})
         given_up.set()
     assert read == [0]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+async def test_a_generator_that_reuses_one_dict_gives_each_of_its_values(is_async):
+    def rows():
+        row = {}
+        for row["n"] in range(3):
+            yield row
+
+    async def streamed():
+        for row in rows():
+            yield row
+
+    agent = Agent(tools=[tool(lambda: streamed() if is_async else rows(), name="read")])
+    assert await agent.invoke_tool("read") == [{"n": 0}, {"n": 1}, {"n": 2}]
