@@ -89,7 +89,7 @@ def test_mermaid_marks_just_the_edges_taken():
     links = [line for line in text.splitlines() if '|"' in line]
     marked = [int(number) for number in re.findall(r"linkStyle (\d+)", text)]
     assert marked == [n for n, link in enumerate(links) if "-.->" not in link]
-    assert len(marked) == len(links) - 2
+    assert len(marked) == len(links) - 3
 
 
 def test_a_sequence_joins_the_updates_of_each_run_and_holds_no_content():

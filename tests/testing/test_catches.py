@@ -7,6 +7,7 @@ import pytest
 from attrs import evolve
 
 from covo_fsm import Lifecycle
+from covo_fsm._support.callbacks import awaited
 from covo_fsm.hooks import chain
 from covo_fsm.machine.position import Position
 from covo_fsm.runtime import batch, recorder, requests, run, scope, tool_call
@@ -94,7 +95,7 @@ def test_the_one_faulty_part_of_an_agent_is_named():
 
 async def owed_in_order(owed, context, *_):
     while owed:
-        await chain.awaited(owed.pop(0)(context))
+        await awaited(owed.pop(0)(context))
 
 
 async def guards_that_ignore_refusals(pairs, context, owed):
