@@ -20,7 +20,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - run: make demo test
+      - run: make demo test-all
 
   check:
     runs-on: ubuntu-latest
