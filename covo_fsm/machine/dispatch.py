@@ -5,10 +5,6 @@ The library takes each edge: it checks the conditions, calls `before`, changes t
 after-hooks are `after`. Each of them is a name, which the machine looks up in `STEPS`.
 An edge that changes no state and has no hook in this run, such as a token's update, is only
 checked against the table.
-
-The stock `AsyncMachine` runs conditions and callbacks in new tasks and in no order, swallows
-cancellations, and logs each refusal. The subclasses here run them in order, in the caller's task.
-No model is ever added to the machine, so it keeps no run alive and needs no lock.
 """
 
 from collections.abc import Awaitable, Callable, Container, Iterable
@@ -18,6 +14,7 @@ from transitions.extensions import asyncio as library
 
 from covo_fsm.errors import IllegalTransition
 from covo_fsm.machine.events import EVENT_CLASSES
+from covo_fsm.machine.ordered import OrderedEvent, OrderedMachine, OrderedTransition
 from covo_fsm.machine.position import Position
 from covo_fsm.machine.table import SCOPES, TABLE, Phase, Row
 
@@ -84,15 +81,6 @@ STEPS: dict[Any, Callable[[Any], Any]] = {
 }
 
 
-class _Done:
-    """An awaitable with nothing to wait for. Most of the library's lists of callbacks are empty."""
-
-    __await__ = staticmethod(().__iter__)
-
-
-_DONE: Any = _Done()
-
-
 class _Condition(library.AsyncCondition):
     def check(self, event_data: Any) -> Any:
         """The verdict itself, where it needs no waiting."""
@@ -100,7 +88,7 @@ class _Condition(library.AsyncCondition):
         return step(event_data) if step and self.target else super().check(event_data)
 
 
-class Edge(library.AsyncTransition):
+class Edge(OrderedTransition):
     """A transition, and the row that it was made from."""
 
     condition_cls = _Condition
@@ -119,18 +107,8 @@ class Edge(library.AsyncTransition):
             return True
         return bool(hooked) and any(phase in hooked for phase in self.phases)
 
-    async def _change_state(self, event_data: Any) -> None:  # type: ignore[override]
-        """As the stock one, which also logs each move at INFO."""
-        machine = event_data.machine
-        source, dest = event_data.state, machine.states[self.dest]
-        if source.on_exit:
-            await machine.callbacks(source.on_exit, event_data)
-        event_data.model.state, event_data.state = self.dest, dest
-        if dest.on_enter:
-            await machine.callbacks(dest.on_enter, event_data)
 
-
-class Trigger(library.AsyncEvent):
+class Trigger(OrderedEvent):
     """All edges of one name. `await trigger(model, event, hooks)` takes one, or raises."""
 
     def edge(self, position: Position, event: Any) -> Edge:
@@ -142,39 +120,17 @@ class Trigger(library.AsyncEvent):
         needs = ", or ".join((edge.rule.__doc__ or "").lower().rstrip(".") for edge in edges)
         raise IllegalTransition(position.state, self.name, legal_events(position), needs)
 
-    async def _trigger(self, event_data: Any) -> bool:  # type: ignore[override]
+    def refuse(self, event_data: Any) -> bool:
+        """Raise `IllegalTransition`."""
         position = event_data.model
-        event_data.state = self.machine.states[position.state]
-        if position.state in self.transitions:
-            await self._process(event_data)
-        if not event_data.result:
-            self.edge(position, event_data.args[0])  # which raises, if the table was the cause
-            needs = "a condition that was added to the machine"
-            raise IllegalTransition(position.state, self.name, legal_events(position), needs)
-        return True
+        self.edge(position, event_data.args[0])  # which raises, if the table was the cause
+        needs = "a condition that was added to the machine"
+        raise IllegalTransition(position.state, self.name, legal_events(position), needs)
 
 
-class _Machine(library.AsyncMachine):
+class _Machine(OrderedMachine):
     event_cls = Trigger
     transition_cls = Edge
-
-    def process_context(self, func: Callable[[], Any], model: object) -> Any:
-        return func()
-
-    def cancel_running_transitions(self, model: object, msg: str | None = None) -> Any:
-        return _DONE  # the calls of one turn take their edges side by side
-
-    @staticmethod
-    async def await_all(callables: Iterable[Callable[[], Any]]) -> list[Any]:
-        """Check conditions in order, up to the first that is false."""
-        for check in callables:
-            verdict = check()
-            if verdict is False or (verdict is not True and not await verdict):
-                return [False]
-        return []
-
-    def callbacks(self, funcs: Any, event_data: Any) -> Any:
-        return self._call_in_order(funcs, event_data) if funcs else _DONE
 
     async def _call_in_order(self, funcs: Iterable[Any], event_data: Any) -> None:
         for func in funcs:
@@ -184,7 +140,7 @@ class _Machine(library.AsyncMachine):
 
 
 def _build() -> library.AsyncMachine:
-    machine = _Machine(None, list(SCOPES), "idle", auto_transitions=False, send_event=True)
+    machine = _Machine(list(SCOPES))
     for row in TABLE:
         machine.add_transition(
             row.trigger,
