@@ -1,0 +1,183 @@
+"""One call before some rules: what they say of it, and what they remember of it.
+
+Each rule remembers one value for each key:
+
+    only              the latest call that counts, if it has a `where`; or else just that one did
+    never, at_most    how many calls may have happened
+    always            how many calls have made a debt
+
+A call is counted before it starts, and the count is taken back if it did not happen. So a crash
+needs no repair, and two calls that run side by side cannot both be the last that is allowed.
+"""
+
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+from typing import Any, Literal
+
+from attrs import asdict, evolve
+
+from covo_fsm._support.callbacks import awaited
+from covo_fsm._support.json import json_copy
+from covo_fsm._support.log import log
+from covo_fsm.errors import Deny
+from covo_fsm.rules.declaring import Rule
+from covo_fsm.rules.keys import ANY_KEY, ONE_KEY, key_of
+from covo_fsm.rules.rulebook import Rulebook
+from covo_fsm.rules.selection import Call, selects
+
+Outcome = Literal["returned", "false", "nothing", "unknown"]
+Memory = dict[str, dict[str, Any]]
+Count = tuple[str, str]  # a rule's name, and a key
+
+
+class RuleBroken(Deny):
+    """A call, or an answer, goes against this `rule`."""
+
+    def __init__(self, rule: Rule) -> None:
+        super().__init__(f"Refused by the rule {rule.name}. {rule.reason}")
+        self.rule = rule
+
+
+class Case:
+    """One call, and the rules that share one session's `memory`.
+
+    Attributes:
+        counted: Where the memory has counted this call already.
+        asks: The rules that want a person's approval of it.
+    """
+
+    def __init__(self, rules: Rulebook, memory: Memory, counted: Iterable[Count]) -> None:
+        self.counted = {each for each in counted if each[0] in rules.by_name}
+        self.asks: list[Rule] = []
+        self._rules = rules
+        self._memory = memory
+        self._limits: list[tuple[Rule, str]] = []  # that it has passed, with its key for each
+        self._remembering: dict[Count, Rule] = {}
+        self._paying: list[Count] = []
+
+    # Before the call
+
+    async def judge(self, call: Call, value_of: Callable[[str], object], may_refuse: bool) -> None:
+        """Ask the rules in order, and raise `RuleBroken` for the first that denies.
+
+        Args:
+            value_of: Gives the value that the function will get for an argument.
+            may_refuse: False for a call that is under way, which is only to be remembered.
+        """
+
+        async def key(rule: Rule) -> str:
+            if isinstance(rule.same, str):
+                return key_of(value_of(rule.same))
+            return ONE_KEY if rule.same is None else key_of(await awaited(rule.same(call)))
+
+        self.asks, self._limits, self._remembering, self._paying = [], [], {}, []
+        rules = self._rules.by_tool.get(call.name, ())
+        for rule in rules:
+            if not await selects(rule.tools, call):
+                continue
+            own = await key(rule)
+            if rule.kind == "at_most":
+                self._remembering[rule.name, own] = rule
+            if rule.kind == "always":
+                self._paying.append((rule.name, own))
+            elif may_refuse and not await self._allows(rule, own, call):
+                if rule.otherwise == "deny":
+                    raise RuleBroken(rule)
+                self.asks.append(rule)
+            elif may_refuse and rule.kind != "only":
+                self._limits.append((rule, own))
+        for rule in rules:
+            if await selects(rule.after, call):  # a function may need the result, so it waits
+                own = ANY_KEY if callable(rule.same) else await key(rule)
+                self._remembering[rule.name, own] = rule
+
+    async def _allows(self, rule: Rule, key: str, call: Call) -> bool:
+        if rule.kind != "only":
+            return self._is_within_limit(rule, key)
+        earlier = self._memory.get(rule.name, {}).get(key)
+        if not isinstance(earlier, dict):
+            return False
+        if rule.where is None:
+            return True
+        return bool(earlier and await awaited(rule.where(call, Call(**json_copy(earlier)))))
+
+    def _is_within_limit(self, rule: Rule, key: str) -> bool:
+        counts = (rule.name, key), (rule.name, ANY_KEY)
+        return sum(self._count(each) - (each in self.counted) for each in counts) < rule.limit
+
+    def _count(self, count: Count) -> int:
+        value = self._memory.get(count[0], {}).get(count[1], 0)
+        return value if type(value) is int else 1  # a rule of another kind once had this name
+
+    @property
+    def to_count(self) -> set[Count]:
+        """Where the call counts, unless it turns out not to have happened."""
+        return {count for count, rule in self._remembering.items() if rule.kind != "only"}
+
+    def at_start(self, counts: Collection[Count]) -> Memory:
+        """The news of counting the call there. Raises if another has used up a limit meanwhile."""
+        for rule, key in self._limits:
+            if not self._is_within_limit(rule, key):
+                raise RuleBroken(rule)
+        return self._recounted(counts)
+
+    def _recounted(self, counts: Collection[Count]) -> Memory:
+        news: Memory = {}
+        for count in self.counted.symmetric_difference(counts):
+            total = self._count(count) + (1 if count in counts else -1)
+            news.setdefault(count[0], {})[count[1]] = total if total > 0 else None
+        return news
+
+    # After the call
+
+    async def at_end(self, call: Call | None, outcome: Outcome) -> Callable[[str | None], Memory]:
+        """Find the keys that had to wait. Returns what gives the news, from the result as stored.
+
+        `call` is `None` if its arguments can no longer be read.
+        """
+        counts: set[Count] = set()
+        for name, key in self.counted if outcome != "nothing" else ():
+            counts.add((name, await self._late_key(self._rules.by_name[name], key, call)))
+        marks: dict[Count, Rule] = {}
+        for (name, key), rule in self._remembering.items():
+            is_met = outcome == "returned" or (outcome == "false" and rule.where)
+            if rule.kind == "only" and is_met:
+                marks[name, await self._late_key(rule, key, call)] = rule
+
+        def news(stored: str | None) -> Memory:
+            changes = self._recounted(counts)
+            for name, key in self._paying if outcome == "returned" else ():
+                changes.setdefault(name, {}).update(dict.fromkeys((key, ANY_KEY)))
+            for name, key in counts:  # a debt stands, though one was paid while the call ran
+                if self._rules.by_name[name].kind == "always" and not self._paying:
+                    changes.setdefault(name, {})[key] = max(self._count((name, key)), 1)
+            for (name, key), rule in marks.items():
+                is_kept = rule.where and stored is not None
+                mark = asdict(evolve(call, result=stored)) if call and is_kept else {}
+                changes.setdefault(name, {})[key] = mark
+            return self._changed(changes)
+
+        return news
+
+    @property
+    def keeps_result(self) -> bool:
+        """Whether a `where` will want to see the result."""
+        return any(rule.where for rule in self._remembering.values())
+
+    async def _late_key(self, rule: Rule, key: str, call: Call | None) -> str:
+        if key != ANY_KEY or call is None or not callable(rule.same):
+            return key
+        if call.result is not None:
+            return key_of(await awaited(rule.same(call)))
+        with suppress(Exception):  # it needs the result, and there is none
+            if (value := await awaited(rule.same(call))) is not None:
+                return key_of(value)
+        log.warning("the outcome of %s is unknown, so %s counts it for all", call.name, rule.name)
+        return ANY_KEY
+
+    def _changed(self, news: Memory) -> Memory:
+        changed = {
+            name: {k: v for k, v in values.items() if self._memory.get(name, {}).get(k) != v}
+            for name, values in news.items()
+        }
+        return {name: values for name, values in changed.items() if values}
