@@ -1,5 +1,7 @@
 """From a model string, such as "openai:gpt-6-luna", to its provider."""
 
+from typing import Any
+
 from covo_fsm import providers
 from covo_fsm.errors import UsageError
 from covo_fsm.model import Provider
@@ -35,3 +37,9 @@ def resolve(model: Provider | str) -> Provider:
     is_default = vendor in (cls.default_vendor, protocol)
     provider: Provider = cls(name, vendor=None if is_default else vendor)
     return provider
+
+
+def resolve_all(model: Any) -> tuple[Provider, ...]:
+    """The same for one model, a list of them, or `None`."""
+    listed = model if isinstance(model, list | tuple) else [model]
+    return () if model is None else tuple(map(resolve, listed))

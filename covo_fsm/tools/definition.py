@@ -77,6 +77,8 @@ class Tool(Generic[P, R]):
     `parameters` is a JSON Schema, and `func` gets the validated arguments as keywords.
     """
 
+    agent: Any = None  # the sub-agent that it asks, if it is one
+
     def __init__(
         self,
         name: str,
@@ -145,6 +147,14 @@ class Tool(Generic[P, R]):
 
     def __repr__(self) -> str:
         return f"Tool({self.name!r})"
+
+    def is_same_as(self, other: "Tool") -> bool:
+        """Whether both are made alike of one function, as two lookups of a method's tool are."""
+        mine, theirs = (
+            (func.func, func.args, func.keywords) if isinstance(func, partial) else func
+            for func in (self.func, other.func)
+        )
+        return mine == theirs and (self.spec, self.options) == (other.spec, other.options)
 
     def parse(self, arguments: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         """Valid arguments as JSON data, and as the function's own types. Or `InvalidArguments`.
