@@ -16,6 +16,7 @@ from covo_fsm.errors import (
     InvalidHistory,
     InvalidOutput,
     MaxTurnsExceeded,
+    OutcomeUnknown,
     ProviderError,
     RateLimitError,
     Refusal,
@@ -34,6 +35,7 @@ from covo_fsm.errors import (
     UnsupportedContent,
     UsageError,
 )
+from covo_fsm.flows import Flow
 from covo_fsm.hooks.chain import LifecycleChain, status_of
 from covo_fsm.hooks.contexts import (
     AgentContext,
@@ -41,6 +43,7 @@ from covo_fsm.hooks.contexts import (
     ModelContext,
     PersistContext,
     RunContext,
+    SignalContext,
     ToolContext,
     current_run,
 )
@@ -70,6 +73,7 @@ from covo_fsm.machine.events import (
     MessageEnd,
     MessageStart,
     MessageUpdate,
+    StageChange,
     ToolExecutionEnd,
     ToolExecutionStart,
     ToolExecutionUpdate,
@@ -138,6 +142,7 @@ __all__ = [
     "EventsLost",
     "Extension",
     "File",
+    "Flow",
     "HistoryAppend",
     "HistoryReplace",
     "HookProvider",
@@ -161,6 +166,7 @@ __all__ = [
     "ModelContext",
     "ModelRequest",
     "ModelSettings",
+    "OutcomeUnknown",
     "PendingCall",
     "PersistContext",
     "Prompt",
@@ -180,6 +186,8 @@ __all__ = [
     "SessionBusy",
     "SessionNotFound",
     "SessionView",
+    "SignalContext",
+    "StageChange",
     "Status",
     "Store",
     "StoreError",

@@ -18,6 +18,7 @@ from typing_extensions import TypeVar
 
 from covo_fsm._support.log import log
 from covo_fsm.errors import UsageError
+from covo_fsm.flows import Flow
 from covo_fsm.hooks.contexts import Deps, RunContext
 from covo_fsm.hooks.extensions import Extension, Middleware
 from covo_fsm.hooks.host import Host
@@ -28,11 +29,14 @@ from covo_fsm.messages import Message, Prompt, ToolCall
 from covo_fsm.model import ModelSettings, Provider
 from covo_fsm.options import InputOptions, Model, RunOptions, StreamOptions, config_fields
 from covo_fsm.result import Decision, Output, PendingCall, RunResult, SessionView
+from covo_fsm.rules import Rule
 from covo_fsm.runtime.bridge import Bridge, call_sync, sync_twin
 from covo_fsm.runtime.config import Config
 from covo_fsm.runtime.decisions import decided_calls
+from covo_fsm.runtime.errands import Forget, ReplaceHistory, SetStage, Signal
 from covo_fsm.runtime.handles import DetachedRun, Handle, StreamedRun
 from covo_fsm.runtime.opening import Opener
+from covo_fsm.runtime.run import Errand
 from covo_fsm.runtime.runs import Runs
 from covo_fsm.runtime.starting import checked_input, take_session
 from covo_fsm.runtime.subagent import AgentTool
@@ -65,6 +69,8 @@ class Agent(Generic[Deps, Output]):
         extensions: Objects that add tools, hooks and more. They open and close with the agent.
         hooks: Lifecycle hooks, whose guards run in this order.
         middleware: Functions of `(context, call_next)` around every tool. The first is outermost.
+        flow: The stages that a conversation goes through, and the tools that lead between them.
+        rules: What may be called when, from `covo_fsm.rules`. They bind sub-agents too.
         store: Where sessions are kept. By default, in this process's memory.
         settings: The options of each model request.
         output_type: The type of the answer.
@@ -93,6 +99,8 @@ class Agent(Generic[Deps, Output]):
         extensions: Iterable[Extension] = (),
         hooks: Iterable[LifecycleHook[Deps] | object] = (),
         middleware: Iterable[Middleware] = (),
+        flow: Flow | None = None,
+        rules: Iterable[Rule] = (),
         store: Store | None = None,
         settings: ModelSettings | None = None,
         output_type: "TypeForm[Output]" = str,  # type: ignore[assignment]
@@ -112,6 +120,8 @@ class Agent(Generic[Deps, Output]):
         self.config = config
         self._runs = Runs()
         self._opener = Opener(self, config, self._runs, original)
+        if config.flow:
+            config.flow.seal()
 
     def evolve(self, **changes: Any) -> "Agent[Any, Any]":
         """A copy of this agent, with other values for some of its arguments.
@@ -152,7 +162,7 @@ class Agent(Generic[Deps, Output]):
 
     @property
     def tools(self) -> Tools:
-        """The agent's own tools, and those of each extension that has been opened."""
+        """The agent's own tools, its flow's, and those of each extension that has been opened."""
         return self._opener.so_far.tools
 
     async def reachable_tools(self) -> list[Tool]:
@@ -162,7 +172,7 @@ class Agent(Generic[Deps, Output]):
         for agent in agents:
             own = (await agent._opener.open(agent, partly=True)).tools
             tools += own
-            agents += {t.agent for t in own if isinstance(t, AgentTool)}.difference(agents)
+            agents += set(own.agents).difference(agents)
         return tools
 
     async def hook_names(self) -> dict[str, tuple[str, ...]]:
@@ -204,7 +214,9 @@ class Agent(Generic[Deps, Output]):
         """
         self._opener.is_closed = True
         errors: list[BaseException] = []
-        closers = [getattr(part, "aclose", None) for part in (*self.models, self.store)]
+        stages = self.config.flow.stages.values() if self.config.flow else ()
+        parts = (*self.models, *(model for stage in stages for model in stage.models), self.store)
+        closers = [getattr(part, "aclose", None) for part in parts]
         for step in filter(None, [self._runs.close, self._opener.close, *closers]):
             try:
                 errors += await step() or ()
@@ -313,19 +325,17 @@ class Agent(Generic[Deps, Output]):
         return run._outcome()
 
     async def _start(self, kind: type[H], prompt: Prompt | None, options: Mapping[str, Any]) -> H:
-        if unknown := options.keys() - {*StreamOptions.__annotations__, "edit"}:
+        if unknown := options.keys() - {*StreamOptions.__annotations__, "errand", "patience"}:
             known = ", ".join(InputOptions.__annotations__)
             raise TypeError(f"a run has no option {min(unknown)!r}. It takes: {known}")
         rest = {name: value for name, value in options.items() if value is not None}
         if self.forced_model:
             rest["model"] = self.forced_model
         own = config_fields(**{n: rest.pop(n) for n in ("model", "settings", "store") if n in rest})
-        if "settings" in own:
-            own["settings"] = self.settings.overlay(own["settings"])
         config = await self._opener.open(self)
-        config = attrs.evolve(config, **own) if own else config
+        config = config.for_run(**own) if own else config
         place = rest.pop("session_id", None), rest.pop("history", None)
-        session = await take_session(config.store, *place)
+        session = await take_session(config, *place, rest.pop("patience", 0))
         try:
             given = await checked_input(config, session, prompt, **rest)
             return self._runs.start(kind, config, session, given, attachable="store" not in own)
@@ -375,7 +385,62 @@ class Agent(Generic[Deps, Output]):
         self, session_id: str, edit: Edit[Deps], **options: Unpack[RunOptions[Deps]]
     ) -> RunResult[None]:
         """Replace a history with what `edit(context)` returns, in a run with no turns."""
-        return await self._to_end(None, {**options, "session_id": session_id, "edit": edit})
+        return await self._errand(session_id, ReplaceHistory(edit), 0, options)
+
+    # Flows and rules. These are runs with no turns, and wait `timeout` seconds for a busy session.
+
+    async def signal(
+        self,
+        session_id: str,
+        name: str,
+        *,
+        data: Any = None,
+        signal_id: str | None = None,
+        timeout: float = 30,
+        **options: Unpack[RunOptions[Deps]],
+    ) -> RunResult[None]:
+        """Take the edge of a signal. The model is told of it in its next request.
+
+        Args:
+            data: For the edge's `guard`, `when` and `after`. The model never sees it.
+            signal_id: Makes it safe to send this signal again: a repeat does nothing.
+
+        Raises:
+            IllegalTransition: The session's stage does not take this signal.
+            RunDenied: A guard refused it.
+        """
+        return await self._errand(session_id, Signal(name, data, signal_id), timeout, options)
+
+    async def set_stage(
+        self,
+        session_id: str,
+        stage: str,
+        *,
+        timeout: float = 30,
+        **options: Unpack[RunOptions[Deps]],
+    ) -> RunResult[None]:
+        """Put a session, which may be new, in any stage. It passes no edge, and so no guard."""
+        return await self._errand(session_id, SetStage(stage), timeout, options)
+
+    async def forget(
+        self,
+        session_id: str,
+        name: str,
+        *,
+        timeout: float = 30,
+        **options: Unpack[RunOptions[Deps]],
+    ) -> RunResult[None]:
+        """Clear what the rule of this name remembers of a session."""
+        return await self._errand(session_id, Forget(name), timeout, options)
+
+    async def _errand(
+        self, session_id: str, errand: Errand, timeout: float, options: Mapping[str, Any]
+    ) -> RunResult[None]:
+        check_session_id(session_id)
+        if not isinstance(timeout, int | float) or not timeout >= 0:
+            raise UsageError(f"timeout is a number of seconds, not {timeout!r:.60}")
+        given = {"session_id": session_id, "errand": errand, "patience": timeout}
+        return await self._to_end(None, {**options, **given})
 
     # The sync twins
 
@@ -395,6 +460,9 @@ class Agent(Generic[Deps, Output]):
     export_session_sync = sync_twin(export_session)
     import_session_sync = sync_twin(import_session)
     replace_history_sync = sync_twin(replace_history)
+    signal_sync = sync_twin(signal)
+    set_stage_sync = sync_twin(set_stage)
+    forget_sync = sync_twin(forget)
 
     def close(self) -> None:
         """The sync twin of `aclose`."""

@@ -88,11 +88,15 @@ class ToolError(CovoError):
     """Raise this in a tool to tell the model what went wrong. The run goes on."""
 
 
+class OutcomeUnknown(ToolError):
+    """The same, for a call that may have taken effect. Flows and rules count it as unknown."""
+
+
 class InvalidArguments(ToolError):
     """A call names no available tool, or its arguments do not fit the tool's schema."""
 
 
-class ToolTimeout(ToolError):
+class ToolTimeout(OutcomeUnknown):
     """A tool ran past its timeout, so its outcome is unknown."""
 
 

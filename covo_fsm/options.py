@@ -7,12 +7,14 @@ from typing import Any, Generic
 from typing_extensions import TypedDict
 
 from covo_fsm.errors import UsageError
+from covo_fsm.flows import Flow
 from covo_fsm.hooks.chain import LifecycleChain, require_takes
 from covo_fsm.hooks.contexts import Deps
 from covo_fsm.messages import Message
 from covo_fsm.model import ModelSettings, Provider
-from covo_fsm.providers.names import resolve
+from covo_fsm.providers.names import resolve_all
 from covo_fsm.result import Decision
+from covo_fsm.rules.rulebook import Rulebook
 from covo_fsm.runtime.extension_parts import check_extension_shape, functions
 from covo_fsm.sessions.store import Store
 from covo_fsm.stores.memory import MemoryStore
@@ -73,11 +75,6 @@ def config_fields(**options: Any) -> dict[str, Any]:
     return fields
 
 
-def _models(model: Any, name: str) -> tuple[Provider, ...]:
-    listed = model if isinstance(model, list | tuple) else [model]
-    return () if model is None else tuple(map(resolve, listed))
-
-
 def _listed(things: Any, name: str) -> tuple[Any, ...]:
     if not isinstance(things, Iterable):
         raise UsageError(f"{name} must be a list, not {type(things).__name__}")
@@ -106,6 +103,12 @@ def _validator(validate: Any, name: str) -> Any:
     return validate
 
 
+def _flow(flow: Any, name: str) -> Any:
+    if not isinstance(flow, Flow | None):
+        raise UsageError(f"{name} must be a Flow, not {flow!r:.60}")
+    return flow
+
+
 def _store(store: Any, name: str) -> Any:
     if isinstance(store, type) or not isinstance(store, Store | None):
         raise UsageError(f"{name} must be a Store, such as SQLiteStore(path): {store!r:.60}")
@@ -131,12 +134,14 @@ def _seconds(value: Any, name: str) -> Any:
 
 
 _CHECKS: dict[str, Callable[[Any, str], Any]] = {
-    "model": _models,
+    "model": lambda model, _: resolve_all(model),
     "system_prompt": _system_prompt,
     "tools": lambda tools, name: Tools(functions(tools, name)),
     "extensions": _extensions,
     "hooks": _listed,
     "middleware": partial(functions, arguments=2),
+    "flow": _flow,
+    "rules": lambda rules, name: Rulebook(_listed(rules, name)),
     "store": _store,
     "settings": _settings,
     "output_type": lambda output_type, _: output_type,

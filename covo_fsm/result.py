@@ -52,7 +52,10 @@ class Resumption:
 
 @frozen
 class RunResult(Generic[Output]):
-    """The outcome of a run. `messages` is the whole history; `usage` is this run's alone."""
+    """The outcome of a run. `messages` is the whole history; `usage` is this run's alone.
+
+    With a flow, `stage` is where the session stands.
+    """
 
     status: Status
     run_id: str
@@ -61,6 +64,7 @@ class RunResult(Generic[Output]):
     usage: Usage
     pending: tuple[PendingCall, ...]
     _output: Output
+    stage: str | None = None
 
     @property
     def output(self) -> Output:
@@ -83,3 +87,4 @@ class SessionView:
     state: dict[str, Any]
     pending: tuple[PendingCall, ...]
     prompt_ids: tuple[str, ...]
+    stage: str | None = None

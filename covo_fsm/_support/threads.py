@@ -14,6 +14,10 @@ Job = Callable[[], None]
 WAITING_THREAD: contextvars.ContextVar[Callable[[Job], None] | None] = contextvars.ContextVar(
     "covo_fsm_waiting_thread", default=None
 )
+# The event loops that stand still until this code ends, since they wait in a `_sync` call.
+BLOCKED_LOOPS: contextvars.ContextVar[tuple[object, ...]] = contextvars.ContextVar(
+    "covo_fsm_blocked_loops", default=()
+)
 
 
 def on_new_thread(job: Job) -> None:

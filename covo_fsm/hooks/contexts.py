@@ -98,6 +98,11 @@ class RunContext(Generic[Deps]):
         return self._host.session.state
 
     @property
+    def stage(self) -> str | None:
+        """Where the session stands in its flow."""
+        return self._host.session.stage
+
+    @property
     def status(self) -> Status | None:
         """How the phase ended. `None` until it has."""
         return self._status
@@ -299,6 +304,7 @@ class ToolContext(RunContext[Deps]):
         "_call",
         "_idempotent",
         "_note_progress",
+        "_passage",
         "_record",
         "_result",
         "_timeout",
@@ -316,6 +322,7 @@ class ToolContext(RunContext[Deps]):
         self._idempotent = False
         self._timeout: float | None = None
         self._note_progress: Callable[[ToolPaused], Awaitable[None]] | None = None
+        self._passage: Any = None  # set if a flow or a rule concerns the call
         self._result: Any = None
 
     @property
@@ -363,6 +370,22 @@ class ToolContext(RunContext[Deps]):
     def update(self, data: Any = None) -> None:
         """Report progress, from any thread. Once the call has ended, this does nothing."""
         self._host.update(self._call.id, self._call.name, data)
+
+
+class SignalContext(RunContext[Deps]):
+    """The context of a signal's `guard`, `when` and `after`.
+
+    Attributes:
+        name: The signal's name.
+        data: What was passed as `data=`. It is never stored.
+    """
+
+    __slots__ = ("data", "name")
+
+    def __init__(self, host: Host, name: str, data: Any) -> None:
+        RunContext.__init__(self, host)
+        self.name = name
+        self.data = data
 
 
 class PersistContext(RunContext[Deps]):

@@ -10,8 +10,9 @@ from covo_fsm._support.slots import Slots
 from covo_fsm.errors import UsageError
 from covo_fsm.machine.events import Entry
 from covo_fsm.machine.lifecycle import Handler
-from covo_fsm.messages import NO_USAGE, AssistantMessage, Message, Prompt, Usage
+from covo_fsm.messages import NO_USAGE, AssistantMessage, Message, Prompt, ToolResult, Usage
 from covo_fsm.model import Provider
+from covo_fsm.sessions.records import Record
 from covo_fsm.sessions.session import Session
 
 
@@ -61,6 +62,9 @@ class Host:
         caller = CALLER.get()
         self.caller = caller = None if caller is None or caller.host.has_ended else caller
         self.passed_down: list[PassedDown] = list(caller.host.passed_down) if caller else []
+        # The rules that bind it, by the host whose session remembers for them.
+        self.rulebooks: dict[Host, Any] = caller.host.rulebooks if caller else {}
+        self.delegated: set[str] = set()  # its calls under which a sub-agent has run a tool
 
     @cached_property
     def alone(self) -> Slots:
@@ -90,6 +94,14 @@ class Host:
 
     async def save_state(self) -> None:
         """With no run, nothing is stored."""
+
+    async def remember(self, news: Callable[[], Sequence[Record]]) -> None:
+        """Commit what `news` gives, with no other change between the two. Any loop may ask."""
+        await self.session.commit(*news())
+
+    async def as_stored(self, result: ToolResult) -> ToolResult | None:
+        """A sub-agent's result as the persist hooks leave it, or `None` if they refuse it."""
+        return result
 
     def cancelled_from_outside(self, cancellation: BaseException) -> None:
         """With no run, the cancellation is simply the caller's."""

@@ -17,7 +17,8 @@ from covo_fsm.model import DeltaKind
 from covo_fsm.result import Decision, Status
 
 SkipReason = Literal["pending", "held", "denied", "invalid", "cancelled"]
-Entry = Literal["prompt", "continue", "resume", "replace_history"]
+Entry = Literal["prompt", "continue", "resume", "replace_history", "signal", "set_stage", "forget"]
+Cause = Literal["tool", "unknown", "signal", "set_stage"]
 
 WRITTEN_IF_SET = {"json": "if set"}  # marks a field that JSON leaves out while it has its default
 
@@ -38,6 +39,7 @@ class EventType(StrEnum):
     AGENT_END = "agent_end"
     HISTORY_APPEND = "history_append"
     HISTORY_REPLACE = "history_replace"
+    STAGE_CHANGE = "stage_change"
     CUSTOM = "custom"
 
 
@@ -79,12 +81,14 @@ class AgentStart(Event):
     """A run begins. `parent_run_id` names the run whose tool or hook started it.
 
     A run that takes up open calls has the `decisions` that it acts on, by the ids in `pending`.
+    With a flow, `stage` is where the session stands.
     """
 
     type = EventType.AGENT_START
     entry: Entry = "prompt"
     parent_run_id: str | None = None
     decisions: dict[str, Decision] | None = field(default=None, metadata=WRITTEN_IF_SET)
+    stage: str | None = field(default=None, metadata=WRITTEN_IF_SET)
 
 
 @frozen(slots=False)
@@ -179,10 +183,11 @@ class TurnEnd(Closing):
 
 @frozen(slots=False)
 class AgentEnd(Closing):
-    """The run is over. `usage` is its total."""
+    """The run is over. `usage` is its total. With a flow, `stage` is where it has led."""
 
     type = EventType.AGENT_END
     usage: Usage = NO_USAGE
+    stage: str | None = field(default=None, metadata=WRITTEN_IF_SET)
 
 
 @frozen(slots=False)
@@ -199,6 +204,20 @@ class HistoryReplace(Event):
 
     type = EventType.HISTORY_REPLACE
     messages: tuple[Message, ...] = ()
+
+
+@frozen(slots=False)
+class StageChange(Event):
+    """The flow has moved, and that is stored. `trigger` is a tool's name, or a signal's.
+
+    `cause` is "unknown" where the outcome of the tool's call is.
+    """
+
+    type = EventType.STAGE_CHANGE
+    source: str = ""
+    dest: str = ""
+    trigger: str = ""
+    cause: Cause = "tool"
 
 
 @frozen(slots=False)
@@ -224,6 +243,7 @@ AgentEvent = (
     | AgentEnd
     | HistoryAppend
     | HistoryReplace
+    | StageChange
     | Custom
 )
 

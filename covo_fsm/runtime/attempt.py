@@ -1,5 +1,6 @@
 """The `message` state: one request to one model, from `message_start` to `message_end`."""
 
+from collections.abc import Sequence
 from contextlib import aclosing
 from typing import Any
 
@@ -18,6 +19,8 @@ from covo_fsm.machine.events import REPLY_ACCEPTED, MessageEnd, MessageStart, Me
 from covo_fsm.messages import EMPTY_REPLY, AssistantMessage, Usage
 from covo_fsm.model import Delta, Finish, ModelRequest, Provider
 from covo_fsm.result import Status
+from covo_fsm.rules.case import RuleBroken
+from covo_fsm.rules.declaring import Rule
 from covo_fsm.runtime.config import Config
 from covo_fsm.runtime.reply import Reply
 from covo_fsm.runtime.run import Run
@@ -51,8 +54,14 @@ class Attempt(InnerScope):
         self._reply = reply
         self._is_aside = bool(request.purpose)
         # Until the checks accept a reply, its updates wait here, and no event has its text.
-        holds = config.chain.holds_updates or self._is_aside
+        holds = config.chain.holds_updates or self._is_aside or bool(self.debts)
         self._held: list[MessageUpdate] | None = [] if holds else None
+
+    @property
+    def debts(self) -> Sequence[Rule]:
+        """The `always` rules that this request's tools could meet, and that are still owed."""
+        governor = self.run.governor
+        return governor.owed(self.context.request.tools) if governor else ()
 
     async def make(self, number: int, pauses: int) -> None:
         """Make the turn's attempt of this `number`, after so many paused replies in a row."""
@@ -104,6 +113,8 @@ class Attempt(InnerScope):
             if (finish := self._reply.finish) and finish.reason == "malformed":
                 raise Deny(finish.detail)
             if not self.message.tool_calls and not self.message.unfinished:
+                if debts := self.debts:
+                    raise RuleBroken(debts[0])
                 await self._check_output()
             await self.run.lifecycle.fire_hooked(REPLY_ACCEPTED, self)
         except Deny as denial:

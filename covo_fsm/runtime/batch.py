@@ -1,8 +1,9 @@
 """The `tool` state: the calls of one reply, taken in order.
 
 They go in waves. Neighbours that may overlap form one wave, and any other call is a wave of its
-own. A wave begins when the one before it has ended. If that has left a call waiting for a
-decision, the later waves are held, and a later run takes them up.
+own. Calls that can affect each other through a flow or a rule never share one. A wave begins when
+the one before it has ended. If that has left a call waiting for a decision, the later waves are
+held, and a later run takes them up.
 """
 
 import asyncio
@@ -18,11 +19,15 @@ from covo_fsm.machine.events import BATCH_CLOSES, BATCH_OPENS
 from covo_fsm.machine.table import TOOL_BATCH
 from covo_fsm.messages import ToolCall, ToolResult
 from covo_fsm.model import ToolSpec
+from covo_fsm.rules.footprint import Footprint
 from covo_fsm.runtime.config import Config
+from covo_fsm.runtime.governor import Governor
 from covo_fsm.runtime.recorder import Recorder
 from covo_fsm.runtime.run import Run
 from covo_fsm.runtime.scope import Scope
 from covo_fsm.runtime.tool_call import Call
+
+Footprints = dict[str, Footprint]  # by call id; empty if no two calls can affect each other
 
 
 async def run_batch(
@@ -40,30 +45,61 @@ async def run_batch(
         shown = tuple(_as_read(call, config) for call in shown)
     context = BatchContext(run, shown, decisions, lambda: _results(calls))
     scope = Scope(run, context, lambda status, error: BATCH_CLOSES)
+    footprints = _footprints(run.governor, shown)
     try:
         await run.ready()
         await scope.open(BATCH_OPENS, status_of_call)
     except BaseException as refusal:
+        earlier = _OpenCalls(footprints)
         for call in calls.values():
-            await call.refuse(refusal)
+            await call.refuse(refusal, earlier.affect(call))
+            earlier.add(call)
         return
     async with scope:
-        undecided: list[Call] = []
-        for number, ids in enumerate(_waves(shown, config)):
+        undecided = _OpenCalls(footprints)
+        for number, ids in enumerate(_waves(shown, config, footprints)):
             wave = [calls[id] for id in ids]
-            if undecided:
-                askers = [call.asked_by for call in undecided]
+            if undecided.askers:
                 for call in wave:
-                    await call.hold(askers)
+                    await call.hold(undecided.askers, undecided.affect(call))
             else:
                 await _settle(run, wave, config.max_parallel_tools, let_reader_in=number > 0)
-            undecided += [call for call in wave if call.is_open]
-        if undecided:
+            for call in wave:
+                undecided.add(call)
+        if undecided.askers:
             context._ended("paused", None)
 
 
+class _OpenCalls:
+    """The calls of a batch that have been left open so far."""
+
+    def __init__(self, footprints: Footprints) -> None:
+        self.askers: list[object] = []  # for each, the guards that asked for its approval
+        self._footprints = footprints
+        self._together = Footprint() if footprints else None
+
+    def add(self, call: Call) -> None:
+        if call.is_open:
+            self.askers.append(call.asked_by)
+            if self._together:
+                self._together.absorb(self._footprints[call.call.id])
+
+    def affect(self, call: Call) -> bool:
+        together = self._together
+        return together is not None and together.clashes_with(self._footprints[call.call.id])
+
+
+def _footprints(governor: Governor | None, calls: Sequence[ToolCall]) -> Footprints:
+    if governor is None or len(calls) == 1:
+        return {}
+    return {call.id: governor.footprint(call) for call in calls}
+
+
 def calls_that_wait(
-    calls: Sequence[ToolCall], config: Config, offered: tuple[ToolSpec, ...]
+    calls: Sequence[ToolCall],
+    config: Config,
+    offered: tuple[ToolSpec, ...],
+    governor: Governor | None,
 ) -> list[str]:
     """The calls of a new reply that go on record as waiting, and need a write of their own.
 
@@ -71,25 +107,31 @@ def calls_that_wait(
     are those that nothing can delay, and those that no later run may take for runnable.
     """
     all_guarded = config.tool_hooks or TOOL_BATCH in config.chain.phases
-    first = () if all_guarded else set(_waves(calls, config)[0][: config.max_parallel_tools])
+    if governor and (len(calls) > 1 or governor.concerns(calls[0].name)):
+        all_guarded = True
+    first = () if all_guarded else set(_waves(calls, config, {})[0][: config.max_parallel_tools])
     return [
         call.id
         for call in calls
-        if config.tools.was_offered(call.name, offered)
+        if (config.is_locked(call.name) or config.on_offer.was_offered(call.name, offered))
         and (call.id not in first or config.tools[call.name].is_guarded)
     ]
 
 
-def _waves(calls: Sequence[ToolCall], config: Config) -> list[list[str]]:
+def _waves(calls: Sequence[ToolCall], config: Config, footprints: Footprints) -> list[list[str]]:
     waves: list[list[str]] = []
-    last_may_overlap = False
+    last_may_overlap, together = False, None
     for call in calls:
-        tool = config.tools.get(call.name)
+        tool, footprint = config.tools.get(call.name), footprints.get(call.id)
         may_overlap = config.max_parallel_tools > 1 and (tool is None or tool.parallel)
-        if may_overlap and last_may_overlap:
+        clashes = together and footprint and together.clashes_with(footprint)
+        if may_overlap and last_may_overlap and not clashes:
             waves[-1].append(call.id)
         else:
             waves.append([call.id])
+            together = footprint and Footprint()
+        if together and footprint:
+            together.absorb(footprint)
         last_may_overlap = may_overlap
     return waves
 

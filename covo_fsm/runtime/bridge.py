@@ -9,7 +9,7 @@ from queue import SimpleQueue
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from covo_fsm._support.process import ExitStage, PerProcess, at_exit
-from covo_fsm._support.threads import WAITING_THREAD, Job, on_new_thread
+from covo_fsm._support.threads import BLOCKED_LOOPS, WAITING_THREAD, Job, on_new_thread
 from covo_fsm.runtime.stop import GRACE
 from covo_fsm.tools.threads import note_interrupt
 
@@ -96,7 +96,10 @@ class Bridge:
         tasks: list[asyncio.Task[None]] = []
         outcome: list[tuple[Any, BaseException | None]] = []
 
+        blocked = (*BLOCKED_LOOPS.get(), asyncio._get_running_loop())
+
         async def main() -> None:
+            BLOCKED_LOOPS.set(blocked)
             WAITING_THREAD.set(self._submit)
             _shared_is_blocked.set(self.temporary)
             try:

@@ -1,13 +1,14 @@
 """All that an agent is told about how to run, as one frozen value."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from time import time
 from typing import Any, Self
 
-from attrs import evolve, frozen
+from attrs import evolve, field, frozen
 
 from covo_fsm._support.json import json_copy
 from covo_fsm.errors import UsageError
+from covo_fsm.flows import Flow, Stage
 from covo_fsm.hooks.chain import LifecycleChain, Pair, name_of
 from covo_fsm.hooks.contexts import RunContext, ToolContext
 from covo_fsm.hooks.extensions import Extension, Middleware
@@ -16,8 +17,10 @@ from covo_fsm.machine.events import Custom
 from covo_fsm.machine.table import PHASES, TOOL
 from covo_fsm.messages import Message
 from covo_fsm.model import ModelSettings, Provider, ToolSpec
+from covo_fsm.rules.rulebook import Rulebook
 from covo_fsm.sessions.store import Store
 from covo_fsm.tools.collection import Tools
+from covo_fsm.tools.definition import Tool
 from covo_fsm.tools.execution import Execution, Surroundings
 from covo_fsm.tools.output import OutputShape
 
@@ -37,6 +40,8 @@ class Config:
     extensions: tuple[Extension, ...]
     hooks: tuple[object, ...]
     middleware: tuple[Middleware, ...]
+    flow: Flow | None
+    rules: Rulebook
     store: Store
     settings: ModelSettings
     output_type: Any
@@ -58,6 +63,54 @@ class Config:
     transforms: Owned = ()
     snapshot_sources: Owned = ()
 
+    # What one run has chosen, which wins over what a stage does.
+    run_models: tuple[Provider, ...] = ()
+    run_settings: ModelSettings | None = None
+
+    # In a stage of the flow. `tools` still has those of all stages.
+    stage: Stage | None = None
+    stage_tools: Tools | None = None
+    _stages: dict[str, "Config"] = field(factory=dict, init=False, repr=False)
+
+    def for_run(
+        self, models: tuple[Provider, ...] = (), settings: ModelSettings | None = None, **rest: Any
+    ) -> Self:
+        """A copy with a run's own options."""
+        rest |= {"models": models or self.models, "settings": _overlaid(self.settings, settings)}
+        return evolve(self, run_models=models, run_settings=settings, **rest)
+
+    def in_stage(self, name: str | None) -> "Config":
+        """A copy for a stage of the flow, or for the first. Without such a stage, this one."""
+        graph = self.flow.graph if self.flow else None
+        if graph is None or (stage := graph.stages.get(name or graph.initial)) is None:
+            return self
+        if stage.name not in self._stages:
+            own = [tool for tool in self.tools if tool.name not in graph.tools]
+            self._stages[stage.name] = evolve(
+                self,
+                stage=stage,
+                stage_tools=Tools([*own, *graph.offers[stage.name]]),
+                models=self.run_models or stage.models or self.models,
+                settings=_overlaid(self.settings, stage.settings, self.run_settings),
+            )
+        return self._stages[stage.name]
+
+    @property
+    def on_offer(self) -> Tools:
+        """The tools that a request may have."""
+        return self.tools if self.stage_tools is None else self.stage_tools
+
+    def is_locked(self, name: str) -> bool:
+        """Whether this is a tool of the flow's other stages."""
+        return self.stage_tools is not None and name not in self.stage_tools and name in self.tools
+
+    def with_flow_tools(self) -> Self:
+        """A copy whose `tools` has the flow's too."""
+        if self.flow is None:
+            return self
+        require_apart(self.flow, self.tools)
+        return evolve(self, tools=Tools([*self.tools, *self.flow.graph.tools]))
+
     def bound_by(self, bindings: list[PassedDown]) -> Self:
         """A copy for a sub-agent, with what its callers have passed down in first place."""
         if not bindings:
@@ -71,7 +124,10 @@ class Config:
         self, context: ToolContext[Any], offered: tuple[ToolSpec, ...] | None = None
     ) -> Execution:
         """Find a call's tool among those `offered`, and validate it. Raises `InvalidArguments`."""
-        tool = await self.tools.available(context.name, context, offered)
+        tools = self.on_offer
+        if self.is_locked(context.name):
+            tools, offered = self.tools, None  # an earlier call of the reply may have unlocked it
+        tool = await tools.available(context.name, context, offered)
         around = self.tool_hooks, self.middleware, self.tool_timeout, self.tools_on_calling_thread
         return Execution(tool, context, Surroundings(*around))
 
@@ -116,3 +172,19 @@ class Config:
         names["middleware"] = tuple(map(name_of, self.middleware))
         names["transform_context"] = tuple(owner for owner, _ in self.transforms)
         return names
+
+
+def require_apart(flow: Flow, others: Iterable[Tool]) -> None:
+    """Raise `UsageError` if there is a second way to a tool of the flow."""
+    for tool in others:
+        if tool.name in flow.graph.tools:
+            raise UsageError(
+                f"the tool {tool.name!r} is in the flow, so it cannot also be one of the agent's "
+                "own, or of a sub-agent: it would run in any stage"
+            )
+
+
+def _overlaid(settings: ModelSettings, *others: ModelSettings | None) -> ModelSettings:
+    for other in others:
+        settings = settings if other is None else settings.overlay(other)
+    return settings

@@ -11,7 +11,7 @@ from covo_fsm.errors import UsageError
 from covo_fsm.hooks.chain import LifecycleChain, Pair, name_of, require_takes
 from covo_fsm.hooks.extensions import Extension
 from covo_fsm.hooks.lifecycle import PHASE_METHODS
-from covo_fsm.runtime.config import Config, Owned
+from covo_fsm.runtime.config import Config, Owned, require_apart
 from covo_fsm.tools.collection import Tools
 
 # Methods that only hand over parts, and so may not be async.
@@ -94,6 +94,8 @@ class ExtensionParts:
     def added_to(self, config: Config) -> Config:
         """A copy of a configuration, with these parts after its own."""
         with self._blaming("tools"):
+            if config.flow:
+                require_apart(config.flow, self._tools)
             tools = Tools([*config.tools, *(t for t in self._tools if t not in config.tools)])
         return evolve(
             config,

@@ -1,13 +1,15 @@
 """The agent loop. It moves only by firing triggers, which a `Scope` does as it opens and closes."""
 
-from collections.abc import Sequence
+import asyncio
+from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from covo_fsm._support.callbacks import awaited
-from covo_fsm._support.threads import uninterrupted
+from covo_fsm._support.threads import BLOCKED_LOOPS, uninterrupted
 from covo_fsm.errors import (
     CovoError,
+    Deny,
     MaxTurnsExceeded,
     ProviderError,
     UnsupportedContent,
@@ -18,20 +20,23 @@ from covo_fsm.hooks.contexts import CURRENT_RUN, AgentContext, RunContext
 from covo_fsm.hooks.host import CALLER, Aside
 from covo_fsm.machine.events import AgentEnd, AgentStart, TurnContext, TurnEnd, TurnStart
 from covo_fsm.machine.table import AGENT_RUN
-from covo_fsm.messages import AssistantMessage, Message, UserMessage
+from covo_fsm.messages import AssistantMessage, Message, ToolResult, UserMessage
 from covo_fsm.model import ModelRequest
 from covo_fsm.result import RunResult, Status
 from covo_fsm.runtime.batch import calls_that_wait, run_batch
 from covo_fsm.runtime.config import Config
 from covo_fsm.runtime.feeds import Feed
 from covo_fsm.runtime.model_call import ModelCalls
+from covo_fsm.runtime.moves import abandon
 from covo_fsm.runtime.recorder import Recorder
 from covo_fsm.runtime.requests import transformed
 from covo_fsm.runtime.run import Run, RunInput
 from covo_fsm.runtime.scope import Scope, as_run_error
 from covo_fsm.sessions.history import sendable
+from covo_fsm.sessions.records import Record
 from covo_fsm.sessions.session import Session, decisions_in
-from covo_fsm.tools.notes import abandoned
+
+T = TypeVar("T")
 
 
 class AgentLoop(Run):
@@ -63,7 +68,7 @@ class AgentLoop(Run):
         decisions = decisions_in(given.decided) if given.decided else None
         try:
             self.stop.check()
-            await scope.open(AgentStart(given.entry, parent_id, decisions))
+            await scope.open(AgentStart(given.entry, parent_id, decisions, self.session.stage))
             async with scope:
                 try:
                     await self._converse(context._prompt)
@@ -78,11 +83,8 @@ class AgentLoop(Run):
     async def _converse(self, prompt: UserMessage | None) -> None:
         session, given = self.session, self._given
         self.stop.check()
-        if given.edit is not None:
-            with self.stop.interruptible():
-                messages = await awaited(given.edit(self.context))
-            if messages is not None:
-                await self.replace_history(messages)
+        if given.errand is not None:
+            await given.errand.do(self, self._recorder)
             return
         if prompt is not None:
             await self._store_prompt(prompt)
@@ -105,8 +107,8 @@ class AgentLoop(Run):
 
     async def _store_prompt(self, prompt: UserMessage) -> None:
         """What earlier runs have left comes first: open calls, and steering."""
-        for call in list(self.session.history.open_calls.values()):
-            await self._recorder.result(abandoned(call, self.session.calls[call.id]))
+        for call_id in list(self.session.calls):
+            await abandon(self, self._recorder, call_id)
         await self._recorder.steering(self.steering.from_earlier_runs)
         self.stop.check()
         await self._recorder.prompt(prompt, self._given.prompt_id)
@@ -134,7 +136,8 @@ class AgentLoop(Run):
             turn._ended(attempt.context.status or "failed", attempt.context.error)
             return
         reply, offered = attempt.message, attempt.context.request.tools
-        waiting = calls_that_wait(reply.tool_calls, config, offered) if reply.tool_calls else ()
+        calls = reply.tool_calls
+        waiting = calls_that_wait(calls, config, offered, self.governor) if calls else ()
         stored = await self._recorder.reply(reply, waiting)
         if reply.tool_calls:  # if they could not be stored, the run is stopping, and skips them
             await run_batch(self, self._recorder, config, (stored or reply).tool_calls, offered)
@@ -150,8 +153,9 @@ class AgentLoop(Run):
     async def _wind_up(self, context: AgentContext[Any]) -> None:
         session = self.session
         self.steering.shut()
-        await self._recorder.steering(len(session.inbox))
-        if session.calls and not self.is_stopping and self._given.edit is None:
+        has_turns = self._given.errand is None
+        await self._recorder.steering(len(session.inbox) if has_turns else 0)
+        if session.calls and not self.is_stopping and has_turns:
             context._ended("paused", None)
             if session.id is None:  # it needs one to be resumed by
                 await session.keep(self.config.store)
@@ -160,15 +164,14 @@ class AgentLoop(Run):
 
     def _agent_end(self, context: AgentContext[Any], status: Status, error: str | None) -> AgentEnd:
         context._result = self._settle(status)
-        return AgentEnd(status, error, self.usage)
+        return AgentEnd(status, error, self.usage, self.session.stage)
 
     def _settle(self, status: Status) -> RunResult[Any]:
         session = self.session
         messages = tuple(session.history.messages)
         self.has_ended = True
-        self.result = RunResult(
-            status, self.run_id, session.id, messages, self.usage, session.pending, self._output
-        )
+        facts = session.id, messages, self.usage, session.pending, self._output, session.stage
+        self.result = RunResult(status, self.run_id, *facts)
         return self.result
 
     async def release(self) -> None:
@@ -194,6 +197,28 @@ class AgentLoop(Run):
     async def save_state(self) -> None:
         if self.session.has_unsaved_state:
             await uninterrupted(self._recorder.save())
+
+    async def remember(self, news: Callable[[], Sequence[Record]]) -> None:
+        async def save() -> None:
+            if self.has_ended:
+                raise Deny("The run whose rules bind this call has ended.")
+            await self._recorder.save(news=news)
+
+        await self._on_own_loop(save)
+
+    async def as_stored(self, result: ToolResult) -> ToolResult | None:
+        return await self._on_own_loop(partial(self._recorder.as_stored, result))
+
+    async def _on_own_loop(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """A sub-agent that a sync tool runs may be on another."""
+        if asyncio.get_running_loop() is self.loop:
+            return await work()
+        if self.loop in BLOCKED_LOOPS.get() or not self.loop.is_running():
+            raise UsageError(
+                "the rules of the calling run cannot be applied while its event loop stands "
+                "still: in an async tool, await the other agent and do not use its _sync calls"
+            )
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work(), self.loop))
 
     async def replace_history(self, messages: Sequence[Message]) -> None:
         await self._recorder.replace(messages)

@@ -18,6 +18,7 @@ from covo_fsm.errors import (
 from covo_fsm.hooks.chain import name_of
 from covo_fsm.messages import Message, ToolResult, UserMessage
 from covo_fsm.model import ModelRequest, Provider
+from covo_fsm.rules.case import RuleBroken
 from covo_fsm.runtime.attempt import Attempt, Failure
 from covo_fsm.runtime.config import Config
 from covo_fsm.runtime.reply import Reply
@@ -46,7 +47,7 @@ class ModelCalls:
         attempt = await self._ask(config, self._in_order(config), requests)
         self._pauses = self._pauses + 1 if attempt.message.unfinished else 0
         if attempt.rejection:
-            self._ask_for_correction(config, attempt)
+            await self._ask_for_correction(config, attempt)
         elif self._needs_nudge(config, attempt):
             self._times_corrected += 1
             self._corrections = [*self._corrections, UserMessage(NUDGE)]
@@ -139,10 +140,12 @@ class ModelCalls:
             and self._times_corrected < config.max_corrections
         )
 
-    def _ask_for_correction(self, config: Config, attempt: Attempt) -> None:
+    async def _ask_for_correction(self, config: Config, attempt: Attempt) -> None:
         message, denial = attempt.message, attempt.rejection
         assert denial is not None
         if self._times_corrected >= config.max_corrections:
+            if isinstance(denial, RuleBroken) and self._run.governor:
+                await self._run.governor.drop_debts(attempt.debts)
             if isinstance(denial, InvalidOutput):
                 raise denial
             raise ReplyRejected(denial.reason) from denial

@@ -15,8 +15,10 @@ from covo_fsm._support.log import log
 from covo_fsm._support.slots import Slots
 from covo_fsm.errors import UsageError
 from covo_fsm.hooks.extensions import Extension
-from covo_fsm.runtime.config import Config
+from covo_fsm.rules.rulebook import Rulebook
+from covo_fsm.runtime.config import Config, require_apart
 from covo_fsm.runtime.extension_parts import ExtensionParts
+from covo_fsm.runtime.governor import with_subagents
 from covo_fsm.runtime.runs import Runs
 
 _in_use: "WeakValueDictionary[int, _Shared]" = WeakValueDictionary()  # by id(extension)
@@ -101,7 +103,8 @@ class Opener:
     def __init__(
         self, agent: object, config: Config, runs: Runs, original: "Opener | None"
     ) -> None:
-        self.opened = None if config.extensions else config
+        config = config.with_flow_tools()
+        self.opened = None if config.extensions or _is_governed(config) else config
         self.is_closed = False
         self._config = config
         self._runs = runs
@@ -163,6 +166,7 @@ class Opener:
                 await each.open()
             assert each.parts is not None
             config = each.parts.added_to(config)
+        await _check_flow_and_rules(config, agent)
         for each in self._shared:
             await _call(each.extension, "after_init", agent)
         return config
@@ -188,6 +192,22 @@ class Opener:
                 except BaseException as error:
                     errors.append(error)
         return errors
+
+
+def _is_governed(config: Config) -> bool:
+    configs = [config, *(each.config for each in with_subagents(config.tools.agents))]
+    return any(each.flow or each.rules for each in configs)
+
+
+async def _check_flow_and_rules(config: Config, agent: Any) -> None:
+    if not _is_governed(config):
+        return
+    tools = await agent.reachable_tools()
+    config.rules.check(tools)
+    subagents = [tool.agent for tool in tools if tool.agent not in (None, agent)]
+    Rulebook(rule for each in (agent, *subagents) for rule in each.config.rules)  # names may clash
+    if config.flow:
+        require_apart(config.flow, (tool for each in subagents for tool in each.tools))
 
 
 async def _call(extension: Extension, member: str, *arguments: Any) -> None:

@@ -1,30 +1,36 @@
 """A run's changes to its session. They go one at a time: guard, write, event."""
 
 import asyncio
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from covo_fsm._support.threads import uninterrupted
 from covo_fsm.errors import InvalidHistory, UsageError
+from covo_fsm.hooks.chain import Hook, pay_back, run_guards, status_of
 from covo_fsm.hooks.contexts import PersistContext, RunContext
 from covo_fsm.machine.events import HistoryAppend, HistoryReplace
-from covo_fsm.machine.table import Phase
+from covo_fsm.machine.table import PERSIST, Phase
 from covo_fsm.messages import AssistantMessage, Message, ToolResult, UserMessage
 from covo_fsm.runtime.run import Run
 from covo_fsm.runtime.scope import Scope, as_run_error
-from covo_fsm.sessions.records import OpenCall
+from covo_fsm.sessions.records import OpenCall, Record
 from covo_fsm.tools.notes import WITHHELD
+
+Also = Callable[[Message], Sequence[Record]] | None  # more for the write, given what is stored
 
 
 class _Append(Scope):
     """The `history_append` edge of one message."""
 
-    __slots__ = ("details", "message", "reached_store")
+    __slots__ = ("also", "details", "message", "reached_store")
     context: PersistContext[Any]
 
-    def __init__(self, run: Run, message: Message, guarded: bool = True, **details: Any) -> None:
+    def __init__(
+        self, run: Run, message: Message, guarded: bool = True, also: Also = None, **details: Any
+    ) -> None:
         super().__init__(run, PersistContext(run, message), None, None if guarded else {})
         self.message = message
+        self.also = also
         self.details = details
         self.reached_store = False
 
@@ -38,7 +44,8 @@ class _Append(Scope):
         if message.role == "user" or (message is not event.message and message.role == "tool"):
             self.run.config.require_sendable(message)  # a hook may have changed it since the check
         self.reached_store = True
-        await self.run.session.append(message, **self.details)
+        also = self.also(message) if self.also else ()
+        await self.run.session.append(message, also=also, **self.details)
         self.context._status = "completed"
         return event if message is event.message else HistoryAppend(message)
 
@@ -83,13 +90,13 @@ class Recorder:
         stored = await self._append(_Append(run, reply, **origin if reply.tool_calls else {}))
         return stored if isinstance(stored, AssistantMessage) else None
 
-    async def result(self, result: ToolResult) -> ToolResult | None:
+    async def result(self, result: ToolResult, also: Also = None) -> ToolResult | None:
         """Store a result. A refused one would leave its call open, so a neutral one stands in."""
-        append = _Append(self._run, result)
+        append = _Append(self._run, result, also=also)
         stored = await self._append(append)
         if not stored and not append.reached_store:
             neutral = ToolResult(result.call_id, result.name, WITHHELD, is_error=True)
-            stored = await self._append(_Append(self._run, neutral, guarded=False))
+            stored = await self._append(_Append(self._run, neutral, guarded=False, also=also))
         return stored if isinstance(stored, ToolResult) else None
 
     async def _append(self, append: _Append) -> Message | None:
@@ -103,11 +110,24 @@ class Recorder:
             self._end_turn()
         return append.context._message
 
-    async def save(self, *calls: OpenCall) -> None:
-        """Commit any change to the state, together with news of open calls. Raises if it fails."""
+    async def as_stored(self, result: ToolResult) -> ToolResult | None:
+        """What the persist hooks make of a result that is kept elsewhere than in the history."""
+        context, owed = PersistContext(self._run, result), list[Hook]()
+        try:
+            await run_guards(self._run.config.chain.phases.get(PERSIST, ()), context, owed)
+            context._ended("completed", None)
+        except Exception as refusal:
+            context._ended(status_of(refusal), refusal)
+            self._run.stop.request(as_run_error(refusal))
+        await pay_back(owed, context, self._run.stop.request)
+        kept = None if context.error else context.message
+        return kept if isinstance(kept, ToolResult) else None
+
+    async def save(self, *calls: OpenCall, news: Callable[[], Sequence[Record]] = tuple) -> None:
+        """Commit any change to the state, with open calls and other `news`. Raises if it fails."""
         await self._take_turn()
         try:
-            await self._run.session.update(*calls)
+            await self._run.session.update(*calls, also=news())
         finally:
             self._end_turn()
 

@@ -80,7 +80,7 @@ class TurnRequests(Requests):
             if config.transforms or limits:
                 messages = await transformed(run, config, messages, limits)
             system_prompt = await _system_prompt(run, config)
-            tools = await config.tools.enabled(run.context)
+            tools = await config.on_offer.enabled(run.context)
         output = config.output.spec if config.output else None
         return ModelRequest(
             messages, system_prompt, tools, config.settings, output, self._reformatting
@@ -114,10 +114,14 @@ async def transformed(
 
 
 async def _system_prompt(run: Run, config: Config) -> str:
-    own = config.system_prompt
-    if not callable(own) and not config.prompt_suffixes:
+    own, stage = config.system_prompt, config.stage
+    if not callable(own) and not config.prompt_suffixes and not (stage and stage.prompt):
         return own or ""
-    texts = {"system_prompt": await awaited(own(run.context)) if callable(own) else own}
+    given = {"system_prompt": own} | ({f"stage {stage.name!r}": stage.prompt} if stage else {})
+    texts = {
+        source: await awaited(prompt(run.context)) if callable(prompt) else prompt
+        for source, prompt in given.items()
+    }
     for owner, suffix in config.prompt_suffixes:
         texts[f"{owner}.system_prompt_suffix"] = await awaited(suffix())
     for source, text in texts.items():

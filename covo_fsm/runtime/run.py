@@ -4,7 +4,7 @@ import asyncio
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
 
 from attrs import frozen
 
@@ -17,10 +17,25 @@ from covo_fsm.machine.lifecycle import Handler, Lifecycle, Subscription
 from covo_fsm.messages import Prompt, UserMessage
 from covo_fsm.runtime.config import Config
 from covo_fsm.runtime.feeds import Feed
+from covo_fsm.runtime.governor import governor_of
 from covo_fsm.runtime.steering import Steering
 from covo_fsm.runtime.stop import Stop
 from covo_fsm.sessions.records import OpenCall
 from covo_fsm.sessions.session import Session
+
+
+class Errand(Protocol):
+    """What a run with no turns does. See `errands.py`."""
+
+    @property
+    def entry(self) -> Entry:
+        """The run's entry."""
+
+    def check(self, config: Config, session: Session) -> None:
+        """Raise, before the run begins, if it cannot be done."""
+
+    async def do(self, run: Any, recorder: Any) -> None:
+        """Do it."""
 
 
 @frozen
@@ -32,14 +47,15 @@ class RunInput:
     prompt: UserMessage | None = None
     prompt_id: str = ""
     decided: tuple[OpenCall, ...] = ()  # the open calls, as the caller's decisions leave them
-    edit: Callable[[RunContext[Any]], Any] | None = None  # of `replace_history`
+    errand: Errand | None = None
 
 
 class Run(Host):
     """One run, which lives on one event loop. Each of its parts owns one kind of state.
 
     Attributes:
-        config: How to run. A turn reads it once.
+        config: How to run, in the stage that the session is in. A turn reads it once.
+        governor: The flow and the rules, if there are any.
         session: The conversation.
         lifecycle: The place in the machine, and the subscribers.
         stop: Why the run ends early, if it does.
@@ -53,14 +69,23 @@ class Run(Host):
         super().__init__(session, given.deps, agent_id)
         self.entry = given.entry
         self.config = config.bound_by(self.passed_down)
-        self.model = next(iter(config.models), None)
+        self.governor = governor_of(self, self.config)
+        self.enter_stage()
         self.context = RunContext(self)
         self.loop = asyncio.get_running_loop()
         self.stop = Stop(self.loop)
         self.lifecycle = Lifecycle(self.run_id, session.id, on_error=self.stop.request)
-        self.steering = Steering(session.inbox, is_open=given.edit is None)
+        self.steering = Steering(session.inbox, is_open=given.errand is None)
         self.feed = feed
         self._thread = threading.get_ident()
+
+    def enter_stage(self) -> None:
+        """Take on the prompt, tools, model and settings of the session's stage."""
+        before = self.config.models
+        if self.governor:
+            self.config = self.governor.config.in_stage(self.session.stage)
+        if self.model is None or self.config.models != before:
+            self.model = next(iter(self.config.models), None)
 
     @property
     def is_stopping(self) -> bool:

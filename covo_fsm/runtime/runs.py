@@ -13,6 +13,7 @@ from covo_fsm.machine.lifecycle import Handler, Subscription
 from covo_fsm.messages import ToolCall
 from covo_fsm.runtime.config import Config
 from covo_fsm.runtime.handles import DetachedRun, Handle
+from covo_fsm.runtime.invoking import invoke
 from covo_fsm.runtime.loop import AgentLoop
 from covo_fsm.runtime.run import RunInput
 from covo_fsm.runtime.scope import as_run_error
@@ -118,7 +119,7 @@ class Runs:
         token = CURRENT_RUN.set(context)
         try:
             async with invocation.scope:
-                return await (await config.bound_by(host.passed_down).admit(context)).invoke()
+                return await invoke(config, context)
         except Exception as error:
             if invocation.scope.expired():
                 raise RunCancelled("the agent was closed") from None

@@ -75,6 +75,7 @@ async def _restored(paused: Resumption, store: MemoryStore) -> dict[str, Any]:
 class _WatchedStore(MemoryStore):
     """Awaits `after_write`, if that is set, before a write counts as made."""
 
+    is_scratch = True
     after_write: Callable[[], Awaitable[None]] | None = None
 
     async def open(self, session_id: str) -> Any:

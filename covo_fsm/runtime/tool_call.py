@@ -25,7 +25,10 @@ from covo_fsm.machine.table import TOOL
 from covo_fsm.messages import File, Image, ToolCall, ToolResult
 from covo_fsm.model import ToolSpec
 from covo_fsm.result import Approve, Reject, Resumption, Status
+from covo_fsm.rules.case import Count
 from covo_fsm.runtime.config import Config
+from covo_fsm.runtime.moves import CallEnding
+from covo_fsm.runtime.passage import News, Passage
 from covo_fsm.runtime.recorder import Recorder
 from covo_fsm.runtime.run import Run
 from covo_fsm.runtime.scope import InnerScope
@@ -56,6 +59,7 @@ class Call(InnerScope):
         "_execution",
         "_in_doubt",
         "_offered",
+        "_passage",
         "_record",
         "_recorder",
         "_result",
@@ -88,6 +92,10 @@ class Call(InnerScope):
         self._in_doubt = offered is None and record.may_have_run
         self._execution: Execution | None = None
         self._result: ToolResult | None = None
+        self._passage: Passage | None = None
+        if run.governor and run.governor.concerns(call.name):
+            has_begun = offered is None and record.has_begun
+            self._passage = Passage(run.governor, self.context, has_begun, self._save_start)
 
     @property
     def is_open(self) -> bool:
@@ -105,7 +113,7 @@ class Call(InnerScope):
         """Run the call, unless something refuses it."""
         self.has_begun = True
         try:
-            execution = await self._admit(let_reader_in)
+            execution = await self._admit(let_reader_in, has_its_turn=True)
             self.hooked = {TOOL: execution.guards} if execution.guards else {}
             await self.open(self._start(execution), status_of_call)
         except BaseException as refusal:
@@ -116,15 +124,16 @@ class Call(InnerScope):
         if self.context.status != "paused":
             await self._store()
 
-    async def hold(self, askers: Collection[object]) -> None:
+    async def hold(self, askers: Collection[object], is_affected: bool) -> None:
         """Keep the call for later, behind one that needs a decision.
 
         If it needs one too, a person should get both questions at once. So it meets its guards now
-        if they are likely to ask: `askers` are those that have asked about other calls.
+        if they are likely to ask: `askers` are those that have asked about other calls. But if an
+        earlier call may change the verdict on this one, it `is_affected`, and simply waits.
         """
         try:
             execution = await self._admit(let_reader_in=False)
-            if not self._record.decision:
+            if not self._record.decision and not is_affected:
                 await self._raise_any_question(execution, askers)
             raise _Held
         except BaseException as refusal:
@@ -150,22 +159,27 @@ class Call(InnerScope):
                 state.clear()
                 state.update(before)
 
-    async def refuse(self, refusal: BaseException) -> None:
+    async def refuse(self, refusal: BaseException, is_affected: bool) -> None:
         """Skip the call, as its whole batch has been refused."""
         try:
-            if isinstance(refusal, ApprovalRequired):  # no one is asked about an invalid call
-                await self._admit(let_reader_in=False)
+            if isinstance(refusal, ApprovalRequired):  # no one is asked about an illegal call
+                await self._admit(let_reader_in=False, has_its_turn=not is_affected)
+                if self._passage and not is_affected:
+                    with self.run.stop.interruptible():
+                        await self._passage.judge()
         except BaseException as fault:
             refusal = fault
         await self._skip(refusal)
 
     # Starting
 
-    async def _admit(self, let_reader_in: bool) -> Execution:
+    async def _admit(self, let_reader_in: bool, has_its_turn: bool = False) -> Execution:
         if self._verdict_on_record():
             raise Stopped  # no guard is asked; `_skip` finds the reason in the record
         if let_reader_in:
             await self.run.ready()
+        if self._passage and has_its_turn:
+            self._passage.require_in_stage()
         try:
             with self.run.stop.interruptible():
                 self._execution = await self._config.admit(self.context, self._offered)
@@ -175,6 +189,8 @@ class Call(InnerScope):
             await self._note(state="approved")  # so that it can be decided anew
             raise UsageError(f"the approved call {self.call.id!r} cannot run. {error}") from None
         self.run.stop.check()
+        if self._passage:
+            self._passage.guard(self._execution)
         return self._execution
 
     def _verdict_on_record(self) -> tuple[SkipReason, str] | None:
@@ -199,17 +215,25 @@ class Call(InnerScope):
     async def write(self, event: ToolExecutionStart) -> ToolExecutionStart:
         """That the call starts is on record before it does, with what its guards put in `state`."""
         record = self._record
-        if record.state == "started" and not self.run.session.has_unsaved_state:
+        if record.state == "started" and not (self._passage or self.run.session.has_unsaved_state):
             return event
         if record.state == "paused" and isinstance(self._config.tools[event.name], AgentTool):
             self.context._note_progress = self._note_progress
             await self._recorder.save()
+        elif self._passage:
+            await self._passage.count()
         else:
             await self._recorder.save(evolve(record, state="started"))
         if self.run.is_stopping:  # it will not start after all
-            await self._recorder.save(record)
+            await self._recorder.save(self._record)
             raise Stopped
         return event
+
+    async def _save_start(self, counted: tuple[Count, ...], news: News) -> None:
+        record = self._record
+        record = record if counted == record.counted else evolve(record, counted=counted)
+        await self._recorder.save(evolve(record, state="started"), news=news)
+        self._record = record
 
     async def _note_progress(self, pause: ToolPaused) -> None:
         """A sub-agent stays paused on record, as of its last write, while any call of its is."""
@@ -319,8 +343,11 @@ class Call(InnerScope):
         self._result = ToolResult(call.id, call.name, text, is_error, attachments, decided_by)
 
     async def _store(self) -> None:
-        if self._result and self.is_open:
-            self.stored_result = await self._recorder.result(self._result)
+        result, passage = self._result, self._passage
+        if result and passage and self.is_open:
+            self.stored_result = await CallEnding(self.run, self._recorder, passage, result).make()
+        elif result and self.is_open:
+            self.stored_result = await self._recorder.result(result)
 
 
 def _verdict_of(refusal: BaseException) -> tuple[SkipReason, str]:

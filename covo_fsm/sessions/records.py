@@ -40,6 +40,7 @@ class OpenCall:
         decision: What the person decided.
         in_doubt: Whether it had started before a crash, whatever its state has been since.
         inner: What a tool that paused itself gets back.
+        counted: The rules, each with a key, that have counted it in advance.
     """
 
     id: str
@@ -51,11 +52,17 @@ class OpenCall:
     decision: Decision | None = None
     in_doubt: bool = False
     inner: Resumption | None = None
+    counted: tuple[tuple[str, str], ...] = ()
 
     @property
     def may_have_run(self) -> bool:
         """Whether a later run must assume that the call has taken effect."""
         return self.in_doubt or self.state == "started"
+
+    @property
+    def has_begun(self) -> bool:
+        """The same, or that it has run in part and paused."""
+        return self.may_have_run or self.inner is not None
 
 
 @frozen
@@ -137,6 +144,20 @@ class LimitsRecord:
     data: tuple[ModelLimits, ...]
 
 
+@frozen
+class StageRecord:
+    """Sets the stage of the flow."""
+
+    data: str
+
+
+@frozen
+class MemoryRecord:
+    """Changes what rules remember, by rule and key. `None` erases a key, or all of a rule's."""
+
+    data: dict[str, dict[str, Any] | None] = field(repr=False)
+
+
 Record = (
     MessageRecord
     | HistoryRecord
@@ -145,6 +166,8 @@ Record = (
     | StateChangeRecord
     | InboxRecord
     | LimitsRecord
+    | StageRecord
+    | MemoryRecord
 )
 
 _KINDS: dict[type[Record], tuple[str, int]] = {
@@ -155,6 +178,8 @@ _KINDS: dict[type[Record], tuple[str, int]] = {
     StateChangeRecord: ("state_change", 2),
     InboxRecord: ("inbox", 1),
     LimitsRecord: ("limits", 2),
+    StageRecord: ("stage", 2),
+    MemoryRecord: ("memory", 2),
 }
 _CLASSES = {kind: cls for cls, kind in _KINDS.items()}
 

@@ -19,10 +19,12 @@ from covo_fsm.sessions.records import (
     HistoryRecord,
     InboxRecord,
     LimitsRecord,
+    MemoryRecord,
     MessageRecord,
     ModelLimits,
     OpenCall,
     Record,
+    StageRecord,
     StateChangeRecord,
     StateRecord,
     decode,
@@ -46,8 +48,8 @@ def check_session_id(session_id: object, what: str = "a session id") -> None:
 class Session:
     """One conversation. With no journal, nothing of it is written.
 
-    The history and the open calls change only by records, which are written first. `state`,
-    `inbox` and `limits` are changed in place, and go to the journal with the next commit.
+    The history, open calls, stage and memory change only by records, which are written first.
+    `state`, `inbox` and `limits` are changed in place, and go to the journal with the next commit.
     """
 
     def __init__(self, messages: Iterable[Message] = ()) -> None:
@@ -58,10 +60,14 @@ class Session:
         self.state: dict[str, Any] = {}
         self.inbox: list[UserMessage] = []  # steering that is accepted, and not yet in the history
         self.limits: dict[str, ModelLimits] = {}  # by model
+        self.stage: str | None = None
+        self.memory: dict[str, dict[str, Any]] = {}  # of rules, by name and then by key
+        self.is_scratch = False  # whether its id lasts only as long as a call of a sub-agent
         self.state_error: UsageError | None = None
         # Ids that were ever pending. If one came back, a late decision could hit a new call.
         self._asked: set[str] = set()
         self._journal: Journal | None = None
+        self._first: list[Record] = []  # to go before whatever is written next
         self._stored = b"{}", InboxRecord(()), LimitsRecord(())
 
     # Reading
@@ -77,6 +83,7 @@ class Session:
             await journal.close()
             raise
         session._journal = journal
+        session.is_scratch = getattr(store, "is_scratch", False)
         return session
 
     @classmethod
@@ -130,6 +137,20 @@ class Session:
                 self.inbox = list(inbox)
             case LimitsRecord(limits):
                 self.limits = {each.model: each for each in limits}
+            case StageRecord(stage):
+                self.stage = stage
+            case MemoryRecord(news):
+                for rule, values in news.items():
+                    self._remember(rule, values)
+
+    def _remember(self, rule: str, values: dict[str, Any] | None) -> None:
+        known = self.memory.setdefault(rule, {})
+        for key, value in (values or {}).items():
+            known[key] = value
+            if value is None:
+                del known[key]
+        if values is None or not known:
+            del self.memory[rule]
 
     @property
     def pending(self) -> tuple[PendingCall, ...]:
@@ -160,9 +181,14 @@ class Session:
     def view(self) -> SessionView:
         """What applications see of the session."""
         prompt_ids = tuple(filter(None, self.prompt_ids))
-        return SessionView(tuple(self.history.messages), self.state, self.pending, prompt_ids)
+        messages = tuple(self.history.messages)
+        return SessionView(messages, self.state, self.pending, prompt_ids, self.stage)
 
     # Writing
+
+    def begin_in(self, stage: str) -> None:
+        """Give a session its first stage. That alone is no reason to write."""
+        self.stage, self._first = stage, [StageRecord(stage)]
 
     async def append(
         self,
@@ -172,6 +198,7 @@ class Session:
         run_id: str = "",
         had_deps: bool = False,
         waiting: Collection[str] = (),
+        also: Iterable[Record] = (),
     ) -> None:
         """Add a message.
 
@@ -180,16 +207,18 @@ class Session:
             run_id: Of a reply with calls: the run that made it.
             had_deps: Whether that run has `deps`.
             waiting: The calls that will not start without another write.
+            also: Records for the same write.
         """
         # A prompt without an id is noted only to show that the last id is outdated.
         follows_an_id = prompt_id == "" and self.prompt_ids and self.prompt_ids[-1]
         ids = (prompt_id or "",) if prompt_id or follows_an_id else ()
         calls = [CallRecord(OpenCall(id, "waiting", run_id, had_deps)) for id in waiting]
-        await self.commit(MessageRecord(message, run_id, had_deps, ids), *calls)
+        await self.commit(MessageRecord(message, run_id, had_deps, ids), *calls, *also)
 
-    async def update(self, *calls: OpenCall) -> None:
+    async def update(self, *calls: OpenCall, also: Iterable[Record] = ()) -> None:
         """Put news of open calls on record."""
-        await self.commit(*(CallRecord(call) for call in calls if call != self.calls[call.id]))
+        news = [CallRecord(call) for call in calls if call != self.calls[call.id]]
+        await self.commit(*news, *also)
 
     async def commit(self, *records: Record) -> None:
         """Write records in one step with all that has been changed in place. Then apply them."""
@@ -197,7 +226,8 @@ class Session:
             now = self._snapshot(), *self._inbox_and_limits()
             changed = [] if now == self._stored else self._changes_to(*now)
             if records or changed:
-                await self._journal.append([encode(record) for record in (*records, *changed)])
+                await self._journal.append(list(map(encode, (*self._first, *records, *changed))))
+                self._first = []
             self._stored = now
         for record in records:
             self._apply(record)
@@ -252,8 +282,9 @@ class Session:
         return self._restated(self.history, self._snapshot(), *self._inbox_and_limits())
 
     def _restated(
-        self, history: History, state: bytes, *others: InboxRecord | LimitsRecord
+        self, history: History, state: bytes, inbox: InboxRecord, limits: LimitsRecord
     ) -> list[Record]:
+        others = inbox, limits, StageRecord(self.stage or ""), MemoryRecord(dict(self.memory))
         carried = tuple(sorted(self._asked)), tuple(self.prompt_ids)
         return [
             HistoryRecord(tuple(history.messages), *carried),

@@ -22,6 +22,7 @@ class Tools:
             if tool.needs_self:
                 raise UsageError(f"tool {tool.name!r} is a method: take it from an instance")
             self._by_name[tool.name] = tool
+        self.agents = [tool.agent for tool in self if tool.agent is not None]
         self._specs = tuple(tool.spec for tool in self)
         self._all_enabled = all(tool.options.enabled is True for tool in self)
 

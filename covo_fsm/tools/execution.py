@@ -26,6 +26,8 @@ from covo_fsm.tools.definition import Tool
 from covo_fsm.tools.results import UnfaithfulResult, as_data, fetch
 from covo_fsm.tools.threads import ToolThread, thread_slot
 
+Arguments = dict[str, Any]
+
 
 class Surroundings(NamedTuple):
     """What an agent puts around each of its tools."""
@@ -34,6 +36,15 @@ class Surroundings(NamedTuple):
     middleware: tuple[Middleware, ...]
     timeout: float | None
     on_calling_thread: bool
+
+
+class FunctionCall:
+    """What came of one call of a tool's own function."""
+
+    has_returned = False
+    is_complete = False  # all that is lazy in its `value` has been read too
+    value: Any = None
+    error: Exception | None = None
 
 
 class Execution:
@@ -46,9 +57,10 @@ class Execution:
         "_failure",
         "_timeout",
         "_values",
+        "attempts",
+        "before_function",
         "guards",
         "shown",
-        "started",
         "tool",
     )
 
@@ -56,7 +68,9 @@ class Execution:
         if malformed := context._call.malformed:
             raise InvalidArguments(f"Invalid arguments for {tool.name}: {malformed}")
         self.tool = tool
-        self.started = False
+        self.attempts: list[FunctionCall] = []
+        # Gets the arguments that middleware has left, as data and as values, and may refuse them.
+        self.before_function: Callable[[Arguments, Arguments], Awaitable[None]] | None = None
         self._context = context
         self._around = around
         self._failure: BaseException | None = None
@@ -72,6 +86,23 @@ class Execution:
         context.arguments = self.shown if is_private else json_copy(self.shown)
         context._idempotent = tool.options.idempotent
         context._timeout = tool.options.timeout or around.timeout
+
+    @property
+    def started(self) -> bool:
+        """Whether the function has been called."""
+        return bool(self.attempts)
+
+    @property
+    def values(self) -> Arguments:
+        """The arguments as the function's own types, less those that are left to their defaults."""
+        return self._values
+
+    def guard_with(self, first: Pair, last: Pair) -> None:
+        """Add a guard before all others, and one just before the question of approval."""
+        *others, final = self.guards or (Pair(self.tool.name, (self._last_guard,), ()),)
+        self.guards = (first, *others, last, final)
+        if self._context.arguments is self.shown:
+            self._context.arguments = json_copy(self.shown)
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -104,7 +135,7 @@ class Execution:
         if context.arguments != self.shown:
             raise UsageError(f"a guard changed the arguments of {context.name}; middleware may")
 
-    async def invoke(self) -> Any:
+    async def invoke(self, before_start: Callable[[], Awaitable[None]] | None = None) -> Any:
         """Make the call outside any run, hooks and all, and return the tool's value."""
         context = self._context
         owed: list[Hook] = []
@@ -113,6 +144,8 @@ class Execution:
         cancellations = task.cancelling()
         try:
             await run_guards(self.guards, context, owed)
+            if before_start:
+                await before_start()
             await self.run()
             context._ended("completed", None)
         except BaseException as error:
@@ -181,7 +214,9 @@ class Execution:
             raise self._failure or UsageError(f"{tool.name} has run, and is not idempotent")
         values = self._values
         if self._around.middleware:
-            values = self._parsed_again()
+            data, values = self._parsed_again()
+            if self.before_function:
+                await self.before_function(tool.defaults | data, values)
             await host.save_state()
         if host.is_stopping:  # and middleware has swallowed the cancellation
             raise asyncio.CancelledError
@@ -196,15 +231,19 @@ class Execution:
             self._failure = error
             raise
 
-    def _parsed_again(self) -> dict[str, Any]:
+    def _parsed_again(self) -> tuple[Arguments, Arguments]:
         given = self._context.arguments
         if isinstance(given, dict):  # a default that middleware has left alone stays the function's
             left = self.shown.keys() - self._data.keys()
             given = {k: v for k, v in given.items() if k not in left or v != self.shown[k]}
-        return self.tool.parse(given)[1]
+        return self.tool.parse(given)
 
     async def _timed(self, values: dict[str, Any]) -> Any:
-        self.started = True
+        self.attempts.append(FunctionCall())
+        caller = self._context._host.caller
+        while caller:
+            caller.host.delegated.add(caller.call_id)
+            caller = caller.host.caller
         call = self.tool.bind(values, self._context)
         if (seconds := self._context.timeout) is None:
             return await self._call(call)
@@ -218,18 +257,33 @@ class Execution:
         raise ToolTimeout(f"{self.tool.name} timed out after {seconds:g} s: outcome unknown.")
 
     async def _call(self, call: Callable[[], Any]) -> Any:
-        if self.tool.is_async:
-            value = fetch(await call(), on_loop=True)
-            return value if type(value) is str else await awaited(value)
+        attempt = self.attempts[-1]
+        try:
+            if self.tool.is_async:
+                value = await call()
+                attempt.has_returned = True
+                value = fetch(value, on_loop=True)
+            else:
+                value = await self._call_on_thread(call, attempt)
+            attempt.value = value if type(value) is str else await awaited(value)
+        except Exception as error:
+            attempt.error = error
+            raise
+        attempt.is_complete = True
+        return attempt.value
+
+    async def _call_on_thread(self, call: Callable[[], Any], attempt: FunctionCall) -> Any:
+        def call_and_fetch() -> Any:
+            value = call()
+            attempt.has_returned = True
+            return fetch(value, on_loop=False, until=given_up)
+
         start = (self._around.on_calling_thread and WAITING_THREAD.get()) or on_new_thread
         given_up = threading.Event()
         try:
-            value = await self._on_thread(
-                lambda: fetch(call(), on_loop=False, until=given_up), start
-            )
+            return await self._on_thread(call_and_fetch, start)
         finally:
             given_up.set()
-        return await awaited(value)
 
     def _on_thread(self, call: Callable[[], Any], start: Callable[[Job], None]) -> Awaitable[Any]:
         thread = ToolThread(call, start, self._context._host.agent_id)

@@ -19,7 +19,7 @@ from mcp import Client, types
 from mcp.shared.exceptions import ConnectionClosedError, MCPError
 from opentelemetry import context as tracing
 
-from covo_fsm import ToolError, ToolTimeout
+from covo_fsm import OutcomeUnknown, ToolError, ToolTimeout
 from covo_fsm._support.process import ExitStage, PerProcess, at_exit
 from covo_fsm.integrations.mcp.listing import Listed, Listing
 from covo_fsm.integrations.mcp.transports import (
@@ -34,6 +34,7 @@ from covo_fsm.integrations.mcp.transports import (
 MAX_SILENCE = 120.0  # seconds with no result and no progress, for a call that has no timeout
 PING_TIMEOUT = 1.0
 CLOSING_GRACE = 1.0  # seconds in which cancellations and the goodbye can still reach the server
+NOT_BEGUN = (types.INVALID_REQUEST, types.METHOD_NOT_FOUND, types.INVALID_PARAMS)
 LOST = "The connection to the tool's server was lost: outcome unknown. It may have taken effect."
 
 T = TypeVar("T")
@@ -107,7 +108,7 @@ class Connection:
         try:
             await asyncio.wait([answer])  # unlike `await`, this tells our cancellation from its
             if answer.cancelled():
-                raise ToolError(LOST)
+                raise OutcomeUnknown(LOST)
             return answer.result()
         except asyncio.CancelledError:
             if timeout and time.monotonic() - began > timeout / 2:  # slow, or else wedged
@@ -217,13 +218,16 @@ class Connection:
             raise ToolTimeout(f"The tool's server was silent for {patience:g} s: outcome unknown.")
         except ConnectionClosedError as error:
             self.retire()
-            outcome = "The call was not run." if isinstance(error.__cause__, Refused) else LOST
-            failure = f"{outcome} ({self._explain(error)})"
+            failure: ToolError = OutcomeUnknown(f"{LOST} ({self._explain(error)})")
+            if isinstance(error.__cause__, Refused):
+                failure = ToolError(f"The call was not run. ({self._explain(error)})")
         except MCPError as error:
-            failure = f"The tool's server answered with an error: {self._explain(error)}"
+            kind = ToolError if error.code in NOT_BEGUN else OutcomeUnknown
+            failure = kind(f"The tool's server answered with an error: {self._explain(error)}")
         except (RuntimeError, ValueError) as error:
-            failure = f"The call was made, but its result is not valid: {self._explain(error)}"
-        raise ToolError(failure)  # out here it has no context, which could hold the headers
+            why = self._explain(error)
+            failure = OutcomeUnknown(f"The call was made, but its result is not valid: {why}")
+        raise failure  # out here it has no context, which could hold the headers
 
     def _explain(self, error: BaseException) -> str:
         while isinstance(error, BaseExceptionGroup):

@@ -1,0 +1,107 @@
+"""The flow and the rules that bind one run: its agent's own, and its callers' rules."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from covo_fsm.errors import InvalidArguments, UsageError
+from covo_fsm.flows.graph import Graph
+from covo_fsm.hooks.host import Host
+from covo_fsm.messages import ToolCall
+from covo_fsm.model import ToolSpec
+from covo_fsm.rules.declaring import Rule
+from covo_fsm.rules.footprint import Footprint
+from covo_fsm.rules.keys import ANY_KEY, key_of
+from covo_fsm.rules.rulebook import Rulebook
+from covo_fsm.runtime.config import Config
+from covo_fsm.sessions.records import MemoryRecord
+from covo_fsm.tools.definition import Tool
+
+STAGE = ""  # in a footprint; no rule has this name
+
+
+def governor_of(host: Host, config: Config) -> "Governor | None":
+    """A run's governor, if there is anything to govern."""
+    if config.flow or config.rules or host.rulebooks or has_rules_below(config):
+        return Governor(host, config)
+    return None
+
+
+def has_rules_below(config: Config) -> bool:
+    """Whether a sub-agent has rules, which the caller's session must remember for."""
+    agents = config.tools.agents
+    return bool(agents) and any(agent.config.rules for agent in with_subagents(agents))
+
+
+def with_subagents(agents: Iterable[Any]) -> list[Any]:
+    """Some agents, and all that their tools can reach."""
+    found = list(dict.fromkeys(agents))
+    for agent in found:
+        found += [each for each in dict.fromkeys(agent.tools.agents) if each not in found]
+    return found
+
+
+class Governor:
+    """It knows which calls are governed, and how they bear on each other. See also `Passage`."""
+
+    def __init__(self, host: Host, config: Config) -> None:
+        self.graph: Graph | None = config.flow.graph if config.flow else None
+        self.config = config  # in no stage
+        self._host = host
+        if self.graph and host.session.stage is None:
+            host.session.begin_in(self.graph.initial)
+        # A sub-agent's session ends with its call, so its caller's remembers for it.
+        keeper = host
+        while keeper.caller and (keeper.session.id is None or keeper.session.is_scratch):
+            keeper = keeper.caller.host
+        self._keeper = keeper
+        if rules := config.rules:
+            if inherited := host.rulebooks.get(keeper):
+                rules = Rulebook([*inherited, *(rule for rule in rules if rule not in inherited)])
+            host.rulebooks = host.rulebooks | {keeper: rules}
+
+    def concerns(self, name: str) -> bool:
+        """Whether the flow or a rule has this tool."""
+        if self.graph and name in self.graph.tools:
+            return True
+        return any(name in rules.by_tool for rules in self._host.rulebooks.values())
+
+    def footprint(self, call: ToolCall) -> Footprint:
+        """What a call may be judged by, and what it may change."""
+        footprint = Footprint()
+        if (tool := self.config.tools.get(call.name)) is None:
+            return footprint
+        if self.graph and call.name in self.graph.tools:
+            footprint.add(STAGE, ANY_KEY, reads=True, writes=call.name in self.graph.movers)
+        rules = [rule for each in self._host.rulebooks.values() for rule in each]
+        for rule in rules:
+            if call.name in rule.tool_names:
+                footprint.add_rule(rule, [call.name], self._key(rule, tool, call))
+        if tool.agent is not None:
+            agents = with_subagents([tool.agent])
+            names = {each.name for agent in agents for each in agent.tools}
+            for rule in rules:
+                footprint.add_rule(rule, names, ANY_KEY)
+            for rule in (rule for agent in agents for rule in agent.config.rules):
+                footprint.add_rule(rule, rule.tool_names, ANY_KEY)
+        return footprint
+
+    def _key(self, rule: Rule, tool: Tool, call: ToolCall) -> str:
+        if isinstance(rule.same, str) and not self.config.middleware:  # which may change it
+            with suppress(InvalidArguments, UsageError):
+                return key_of(tool.parse(tool.defaults | call.arguments)[1].get(rule.same))
+        return ANY_KEY
+
+    def owed(self, offered: Sequence[ToolSpec]) -> list[Rule]:
+        """The agent's own `always` rules that stand in the way of an answer."""
+        memory = self._keeper.session.memory
+        return [
+            rule
+            for rule in self.config.rules.demands
+            if rule.name in memory
+            and any(each.name == tool.name for each in rule.tools for tool in offered)
+        ]
+
+    async def drop_debts(self, rules: Iterable[Rule]) -> None:
+        """Forget what is owed, so that a model that will not pay cannot ruin the session."""
+        await self._keeper.remember(lambda: [MemoryRecord({rule.name: None for rule in rules})])

@@ -1,0 +1,106 @@
+"""Moves in a flow. Each is the model of `flow.machine`, which picks the edge and calls it back."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from covo_fsm._support.callbacks import awaited
+from covo_fsm.flows import Edge
+from covo_fsm.hooks.chain import pay_back
+from covo_fsm.hooks.contexts import RunContext, ToolContext
+from covo_fsm.machine.events import Cause, StageChange
+from covo_fsm.messages import ToolResult
+from covo_fsm.rules.case import Outcome
+from covo_fsm.runtime.passage import Passage
+from covo_fsm.runtime.recorder import Recorder
+from covo_fsm.runtime.run import Run
+from covo_fsm.runtime.stop import Stopped
+from covo_fsm.sessions.records import Record, StageRecord
+from covo_fsm.tools.notes import abandoned
+
+
+class Move:
+    """What a call's move and a signal's have in common."""
+
+    def __init__(self, run: Run, context: RunContext[Any], trigger: str, cause: Cause) -> None:
+        self.state = self.source = run.session.stage or ""
+        self.run = run
+        self.context = context
+        self.trigger = trigger
+        self.cause = cause
+
+    async def holds(self, edge: Edge | None) -> bool:
+        if edge is None or edge.when is None:
+            return edge is not None
+        with self.run.stop.patient():
+            return bool(await awaited(edge.when(self.context)))
+
+    async def announce(self, edge: Edge | None) -> None:
+        run = self.run
+        run.enter_stage()
+        run.lifecycle.fire(StageChange(self.source, self.state, self.trigger, self.cause))
+        if edge and edge.after:
+            await pay_back(
+                [*reversed(edge.after)], self.context, run.stop.request, run.stop.patient
+            )
+
+
+class CallEnding(Move):
+    """Stores a governed call's result, in one write with its move and what rules remember."""
+
+    def __init__(self, run: Run, recorder: Recorder, passage: Passage, result: ToolResult) -> None:
+        super().__init__(run, passage.context, result.name, "tool")
+        self._recorder = recorder
+        self._passage = passage
+        self._result = result
+        self._outcome: Outcome = "unknown"
+        self._is_tried = False
+        self._stored: ToolResult | None = None
+
+    async def make(self) -> ToolResult | None:
+        """Returns the result as stored. If a `when` or a rule raises, the outcome is unknown."""
+        outcomes: tuple[Outcome, ...] = self._passage.outcome(), "unknown"
+        for self._outcome in outcomes:
+            try:
+                await self._make()
+            except BaseException as error:
+                self.run.stop.request(error)
+            if self._is_tried:
+                break
+        return self._stored
+
+    async def _make(self) -> None:
+        graph, outcome = self._passage.graph, self._outcome
+        self.cause = "unknown" if outcome == "unknown" else "tool"
+        with self.run.stop.patient():
+            await self._passage.conclude(self._result.text, outcome)
+        if not (graph and outcome != "nothing" and await graph.move(self, self.trigger)):
+            await self.store(None)
+
+    async def holds(self, edge: Edge | None) -> bool:
+        if edge is None or self._outcome == "unknown":
+            return edge is None and self._outcome == "unknown"
+        return (self._outcome == "returned" or bool(edge.when)) and await super().holds(edge)
+
+    async def store(self, dest: str | None) -> None:
+        def also(stored: Any) -> Sequence[Record]:
+            return [*self._passage.news(stored), *([StageRecord(dest)] if dest else [])]
+
+        self._is_tried = True
+        self._stored = await self._recorder.result(self._result, also)
+        if self._stored is None:
+            raise Stopped
+        try:
+            await self._passage.tell_callers(self._stored)
+        except BaseException as error:  # the move is stored, and must still be announced
+            self.run.stop.request(error)
+
+
+async def abandon(run: Run, recorder: Recorder, call_id: str) -> None:
+    """End an open call without running it. If it may have run, its outcome is unknown."""
+    call, record = run.session.history.open_calls[call_id], run.session.calls[call_id]
+    result = abandoned(call, record)
+    if run.governor and run.governor.concerns(call.name):
+        passage = Passage(run.governor, ToolContext(run, call, record), record.has_begun)
+        await CallEnding(run, recorder, passage, result).make()
+    else:
+        await recorder.result(result)

@@ -1,0 +1,35 @@
+"""Which of the four outcomes a call had. Doubt counts against the model."""
+
+from typing import Any
+
+from covo_fsm.errors import Deny, OutcomeUnknown, ToolError
+from covo_fsm.hooks.contexts import ToolContext
+from covo_fsm.rules.case import Outcome
+from covo_fsm.tools.execution import Execution
+
+
+def outcome_of(
+    context: ToolContext[Any], execution: Execution | None, has_run_before: bool, is_refused: bool
+) -> Outcome:
+    """The outcome of a call that has ended. What the function did counts, whatever middleware says.
+
+    Args:
+        has_run_before: Whether an earlier run may have begun this call.
+        is_refused: Whether a rule refused the arguments that middleware left.
+    """
+    attempts = execution.attempts if execution else []
+    is_answered = context.status == "completed" and not is_refused
+    if is_answered and (not attempts or attempts[-1].is_complete):  # middleware may stand in
+        values = [context.result, *(attempt.value for attempt in attempts[-1:])]
+        return "false" if any(map(_is_false, values)) else "returned"
+    if has_run_before or len(attempts) > 1 or context.call_id in context._host.delegated:
+        return "unknown"
+    if not attempts:
+        return "unknown" if isinstance(context.error, OutcomeUnknown) else "nothing"
+    error = None if attempts[0].has_returned else attempts[0].error
+    declined = isinstance(error, ToolError | Deny) and not isinstance(error, OutcomeUnknown)
+    return "nothing" if declined else "unknown"
+
+
+def _is_false(value: object) -> bool:
+    return type(value).__name__ in ("bool", "bool_") and not value  # NumPy has one of its own

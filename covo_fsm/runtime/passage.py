@@ -1,0 +1,216 @@
+"""One call's way past the flow and the rules: judged, counted, and at last remembered."""
+
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+from covo_fsm._support.json import json_copy
+from covo_fsm.errors import ApprovalRequired, Deny, InvalidArguments, UsageError
+from covo_fsm.hooks.chain import Pair, run_guards
+from covo_fsm.hooks.contexts import ToolContext
+from covo_fsm.hooks.host import Host
+from covo_fsm.messages import ToolResult
+from covo_fsm.rules.case import Case, Count, Memory, Outcome, RuleBroken
+from covo_fsm.rules.declaring import Rule
+from covo_fsm.rules.selection import Call
+from covo_fsm.runtime.governor import Governor
+from covo_fsm.runtime.outcomes import outcome_of
+from covo_fsm.sessions.records import MemoryRecord, Record
+from covo_fsm.tools.execution import Arguments, Execution
+
+News = Callable[[], Sequence[Record]]
+
+
+def judge(context: ToolContext[Any]) -> Awaitable[None]:
+    """The first guard of a governed call."""
+    passage: Passage = context._passage
+    return passage.judge()
+
+
+def ask(context: ToolContext[Any]) -> None:
+    """The last. A question waits for it, so that no one is asked about a call that is denied."""
+    if question := context._passage.question:
+        raise question
+
+
+# The same for every call, so that a batch can tell when one guard asks about several.
+FIRST, LAST = Pair("rules", (judge,), ()), Pair("rules", (ask,), ())
+
+
+class Passage:
+    """A call has one `Case` for each session that remembers for its rules; mostly, its own alone.
+
+    Args:
+        has_run_before: Whether an earlier run may have begun this call.
+        save: Commits that the call starts, with where it is counted and the news of that.
+    """
+
+    def __init__(
+        self,
+        governor: Governor,
+        context: ToolContext[Any],
+        has_run_before: bool,
+        save: Callable[[tuple[Count, ...], News], Awaitable[None]] | None = None,
+    ) -> None:
+        self.graph = governor.graph
+        self.context = context
+        self.question: ApprovalRequired | None = None
+        self._host = host = context._host
+        self._governor = governor
+        self._has_run_before = has_run_before
+        self._save = save or (lambda _, news: host.remember(news))
+        self._execution: Execution | None = None
+        self._arguments: Arguments | None = None  # as last judged
+        self._is_refused = False  # after middleware had changed them
+        self._cases = {
+            keeper: Case(rules, keeper.session.memory, context._record.counted)
+            for keeper, rules in host.rulebooks.items()
+            if context.name in rules.by_tool
+        }
+        self._news: dict[Host, Callable[[str | None], Memory]] = {}
+
+    # Before the call
+
+    def require_in_stage(self) -> None:
+        """Raise `Deny` for a tool of the flow that the stage does not have."""
+        graph, name, stage = self.graph, self.context.name, self.context.stage
+        if graph is None or stage is None or name not in graph.tools:
+            return
+        if name not in (names := [tool.name for tool in graph.offers[stage]]):
+            raise Deny(
+                f"{name} is not available in the stage {stage}. "
+                f"The tools of this stage: {', '.join(names) or 'none'}."
+            )
+
+    def guard(self, execution: Execution) -> None:
+        """Become part of a valid call's guards."""
+        self._execution = execution
+        self.context._passage = self
+        execution.guard_with(FIRST, LAST)
+        execution.before_function = self._judge_again
+
+    async def judge(self) -> None:
+        """Ask the rules, and then the guards of the edges. Any `question` is left for later."""
+        context, execution = self.context, self._execution
+        assert execution is not None
+        self.require_in_stage()
+        self.question = None
+        is_under_way = context._record.state == "paused"
+        asks = await self._ask_rules(execution.shown, execution.values, not is_under_way)
+        if asks and not context.approved:
+            self.question = ApprovalRequired(f"{asks[0].name}: {asks[0].reason}")
+        if self.graph is None or context.stage is None or is_under_way:
+            return
+        edges = self.graph.leaving[context.stage].get(context.name, ())
+        for guard in dict.fromkeys(guard for edge in edges for guard in edge.guard):
+            try:
+                await run_guards([Pair("flow", (guard,), ())], context, [])
+            except ApprovalRequired as question:
+                self.question = self.question or question
+
+    async def _ask_rules(self, data: Arguments, values: Arguments, may_refuse: bool) -> list[Rule]:
+        assert self._execution is not None
+        tool = self._execution.tool
+
+        def value_of(name: str) -> object:
+            return values[name] if name in values else tool.parse(data)[1].get(name)
+
+        self._arguments = data
+        for keeper, case in self._cases.items():
+            with self._failing(keeper):
+                await case.judge(Call(tool.name, json_copy(data)), value_of, may_refuse)
+        return [rule for case in self._cases.values() for rule in case.asks]
+
+    async def _judge_again(self, data: Arguments, values: Arguments) -> None:
+        if data == self._arguments and not self._is_refused:
+            return
+        approved = [rule for case in self._cases.values() for rule in case.asks]
+        approved, self._is_refused = [] if self._is_refused else approved, True
+        try:
+            for rule in await self._ask_rules(data, values, may_refuse=True):
+                if rule not in approved:  # it is too late to ask
+                    raise RuleBroken(rule)
+            await self.count()
+        except Exception as error:
+            if not isinstance(error, Deny):  # middleware must not be able to hide it
+                _stop(self._host, error)
+            raise
+        self._is_refused = False
+
+    async def count(self) -> None:
+        """Commit that the call starts, and count it. Raises `Deny` if a limit is used up by now."""
+        keeps = self._has_run_before or bool(self._execution and self._execution.started)
+        counts = {
+            keeper: case.to_count | (case.counted if keeps else set())
+            for keeper, case in self._cases.items()
+        }
+
+        def news(keeper: Host) -> Sequence[Record]:
+            case = self._cases.get(keeper)
+            return _records(case.at_start(counts[keeper])) if case else ()
+
+        for keeper, case in self._cases.items():
+            if keeper is not self._host:
+                await keeper.remember(partial(news, keeper))
+                case.counted = counts[keeper]
+        everywhere = tuple(sorted({count for each in counts.values() for count in each}))
+        await self._save(everywhere, partial(news, self._host))
+        if self._host in counts:
+            self._cases[self._host].counted = counts[self._host]
+
+    # After the call
+
+    def outcome(self) -> Outcome:
+        """What came of the call, which has ended."""
+        return outcome_of(self.context, self._execution, self._has_run_before, self._is_refused)
+
+    async def conclude(self, text: str, outcome: Outcome) -> None:
+        """Work out what the rules are to remember. Raises what one of their functions does."""
+        if not self._cases:
+            return
+        arguments = self._arguments if self._arguments is not None else self._read_arguments()
+        result = text if outcome in ("returned", "false") else None
+        for keeper, case in self._cases.items():
+            name = self.context.name
+            call = None if arguments is None else Call(name, json_copy(arguments), result)
+            with self._failing(keeper):
+                self._news[keeper] = await case.at_end(call, outcome)
+
+    def _read_arguments(self) -> Arguments | None:
+        if tool := self._governor.config.tools.get(self.context.name):
+            with suppress(InvalidArguments):
+                return tool.defaults | tool.parse(self.context._call.arguments)[0]
+        return None
+
+    def news(self, stored: ToolResult | None, keeper: Host | None = None) -> Sequence[Record]:
+        """What a session is to remember, by default the call's own, given the result as stored."""
+        news = self._news.get(keeper or self._host)
+        text = None if stored is None or stored.is_error else stored.text
+        return _records(news(text)) if news else ()
+
+    async def tell_callers(self, stored: ToolResult) -> None:
+        """Have the sessions of a sub-agent's callers remember the call."""
+        for keeper, case in self._cases.items():
+            if keeper is not self._host and not keeper.has_ended:
+                kept = await keeper.as_stored(stored) if case.keeps_result else stored
+                await keeper.remember(partial(self.news, kept, keeper))
+
+    @contextmanager
+    def _failing(self, keeper: Host) -> Iterator[None]:
+        """A sub-agent's failure is only a result to its caller, who must hear of a faulty rule."""
+        try:
+            yield
+        except Exception as error:
+            if keeper is not self._host and not isinstance(error, Deny):
+                _stop(keeper, error)
+            raise
+
+
+def _stop(host: Host, error: Exception) -> None:
+    with suppress(UsageError):  # `invoke_tool` has no run, and its caller gets the error
+        host.abort(error)
+
+
+def _records(news: Memory) -> Sequence[Record]:
+    return [MemoryRecord(dict(news))] if news else ()
