@@ -93,7 +93,7 @@ TABLE = (
     Row("history_append", ("agent", "turn", "tool", "turn_end"),
         opens=(PERSIST,), writes=True, closes=(PERSIST,)),
     Row("history_replace", ("agent", "turn", "turn_end"), writes=True),
-    Row("stage_change", ("agent", "tool")),
+    Row("stage_change", ("agent", "tool", "turn_end")),
     Row("custom", ("agent", "turn", "message", "tool", "turn_end")),
 )
 # fmt: on

@@ -51,6 +51,7 @@ def _alphabet() -> list[e.AgentEvent]:
         *(e.ToolExecutionUpdate(id) for id in IDS),
         e.HistoryAppend(UserMessage("Hello")),
         e.HistoryReplace((UserMessage("Hello"),)),
+        e.StageChange("open", "closed", "close"),
         e.Custom("note"),
     ]
 

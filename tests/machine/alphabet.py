@@ -12,6 +12,7 @@ ALPHABET = {
     "run": ("agent_start", {}),
     "/run": ("agent_end", {}),
     "turn": ("turn_start", {}),
+    "aside": ("turn_start", {"turn": TurnContext(1, (), "title")}),
     "resume_ab": ("turn_start", {"turn": TurnContext(1, ("a", "b"))}),
     "resume_aa": ("turn_start", {"turn": TurnContext(1, ("a", "a"))}),
     "/turn": ("turn_end", {}),
@@ -35,6 +36,7 @@ ALPHABET = {
     "append": ("history_append", {}),
     "replace": ("history_replace", {}),
     "custom": ("custom", {}),
+    "move": ("stage_change", {"source": "a", "dest": "b"}),
 }
 
 

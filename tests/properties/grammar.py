@@ -13,8 +13,9 @@ The calls of a turn are those that its reply made or that it took up, and they m
 import re
 
 # The events that the grammar leaves out, by where they may stand.
-BETWEEN_TURNS = IN_TURN = {"custom", "history_append", "history_replace"}
-AMONG_CALLS = {"custom", "history_append"}
+IN_TURN = {"custom", "history_append", "history_replace"}
+BETWEEN_TURNS = {*IN_TURN, "stage_change"}
+AMONG_CALLS = {"custom", "history_append", "stage_change"}
 IN_MESSAGE = {"custom", "message_update"}
 
 LETTERS = {

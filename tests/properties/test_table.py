@@ -14,7 +14,7 @@ from tests.runtime.support import Hook, scripted
 from tests.support import add
 
 EVENTS = {name: EVENT_CLASSES[type](**data) for name, (type, data) in ALPHABET.items()}
-ASIDES = {"append", "replace", "custom", "delta"}
+ASIDES = {"append", "replace", "move", "custom", "delta"}
 
 
 def verdict(trace):
@@ -33,6 +33,7 @@ def standing(position):
     return (
         position.state,
         position.answered,
+        position.has_had_turn,
         (*sorted(position.waiting), "|", *sorted(position.running)),
     )
 

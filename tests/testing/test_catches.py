@@ -10,7 +10,7 @@ from covo_fsm import Lifecycle
 from covo_fsm._support.callbacks import awaited
 from covo_fsm.hooks import chain
 from covo_fsm.machine.position import Position
-from covo_fsm.runtime import batch, recorder, requests, run, scope, tool_call
+from covo_fsm.runtime import batch, limits, recorder, requests, run, scope, tool_call
 from covo_fsm.runtime.reply import Reply
 from covo_fsm.runtime.stop import Region, Stop
 from covo_fsm.sessions import shortening
@@ -138,7 +138,7 @@ async def stored_in_part(self, result, store=recorder.Recorder.result):
 
 async def shortens_the_store(self, model, for_model=requests.TurnRequests.for_model):
     request = await for_model(self, model)
-    if self._overflows:
+    if self._search(model).limits.room:
         await self._run.replace_history(request.messages)
     return request
 
@@ -193,7 +193,7 @@ VARIANTS = {
         "only guards keep a call": (tool_call.Call, "_verdict_on_record", pending_is_forgotten),
         "defaults are not shown": (tool_call.Call, "_note", defaults_not_shown),
         "an edit is ignored": (Execution, "__init__", edit_is_ignored),
-        "no call is held": (batch, "_waves", lambda calls, _: iter([[c.id for c in calls]])),
+        "no call is held": (batch, "_waves", lambda calls, *_: [[c.id for c in calls]]),
     },
     Law.FAITHFUL_RESULTS: {
         "rows are dropped": (tool_call, "render", rows_are_dropped),
@@ -203,7 +203,7 @@ VARIANTS = {
         "no event tells of it": (requests, "LEFT_OUT", "something_else"),
     },
     Law.NO_RUIN: {
-        "a request is never shortened": (requests, "shortened", lambda messages, _: messages),
+        "a request is never shortened": (limits, "shortened", lambda messages, *_: messages),
         "what was refused is sent again": (requests.TurnRequests, "reduce", refusals_are_final),
         "the store is shortened too": (requests.TurnRequests, "for_model", shortens_the_store),
     },

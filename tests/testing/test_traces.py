@@ -119,7 +119,8 @@ def test_the_published_schema_is_current(capsys):
 
 def test_the_schema_accepts_real_events_of_every_type():
     Draft202012Validator.check_schema(event_schema())
-    lines = (ROOT / "tests/fixtures/events-v1.jsonl").read_bytes().splitlines()
+    files = (ROOT / "tests/fixtures").glob("events-*.jsonl")
+    lines = [line for file in files for line in file.read_bytes().splitlines()]
     agent = Agent(ScriptedProvider(["Hello there."]))
     events = record(agent)
     agent.run_sync("Hello")
