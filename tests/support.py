@@ -6,6 +6,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 SHARED = ROOT.parent / "shared"
+ADD_PROMPT = "what is 17+25, use the add tool"  # one that the small local model follows
 
 
 def shared(path):

@@ -14,7 +14,7 @@ from covo_fsm.errors import CovoError, UsageError
 COMMANDS = {
     "run": "run an agent on a prompt, and print its events",
     "check": "check a trace of events against the table",
-    "demo": "run a small agent that uses a tool",
+    "demo": "run a small flow that refuses an illegal call",
     "diagram": "draw the machine, an agent's hooks on it, or a trace",
     "traces": "list, show, export and prune recorded runs",
 }

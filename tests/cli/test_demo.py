@@ -7,19 +7,34 @@ from tests.providers.servers import Server, reply
 
 TREE = """\
 agent_start prompt
-  history_append user what is 17+25, use the add tool
+  history_append user Verify ada@example.com with the verify tool, then refund order 7.
   turn_start #1
     message_start scripted
-      message_update tool_call add: {"a":17,"b":25}
+      message_update tool_call refund: {"order":7}
     message_end completed
     history_append assistant
-    tool_execution_start add {"a":17,"b":25}
-    tool_execution_end completed add -> 42
+    tool_skipped refund denied refund is not available in the stage identify. \
+The tools of this stage: verify.
     history_append tool
   turn_end completed
   turn_start #2
     message_start scripted
-      message_update text: The sum is 42.
+      message_update tool_call verify: {"email":"ada@example.com"}
+      message_update tool_call refund: {"order":7}
+    message_end completed
+    history_append assistant
+    tool_execution_start verify {"email":"ada@example.com"}
+    tool_execution_end completed verify -> true
+    history_append tool
+    stage_change
+    tool_execution_start refund {"order":7}
+    tool_execution_end completed refund -> Refunded.
+    history_append tool
+    stage_change
+  turn_end completed
+  turn_start #3
+    message_start scripted
+      message_update text: Order 7 is refunded.
     message_end completed
     history_append assistant
   turn_end completed
@@ -29,7 +44,8 @@ agent_end completed
 
 @pytest.fixture
 def server():
-    server = Server(streamed(piece("add", '{"a":1,"b":2}', id="x")), streamed(delta(content="3")))
+    verify = piece("verify", '{"email":"eve@example.com"}', id="x")
+    server = Server(streamed(verify), streamed(delta(content="No.")))
     yield server
     server.stop()
 
@@ -44,7 +60,7 @@ def test_the_demo_prints_its_tree_and_says_that_it_is_scripted(command):
 def test_the_demo_uses_the_model_that_it_is_given(given, sent, server, command):
     code, out, errors = command("demo", "--model", given, "--base-url", server.url)
     assert (code, errors) == (0, "")
-    assert "tool_execution_end completed add -> 3\n" in out
+    assert "tool_execution_end completed verify -> false\n" in out
     assert [json.loads(request.body)["model"] for request in server.requests] == [sent, sent]
 
 

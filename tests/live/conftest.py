@@ -17,7 +17,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "local_model" in item.fixturenames:  # the fixture keeps its own, longer, time
             item.add_marker(pytest.mark.timeout(300, func_only=True))
-    items.sort(key=lambda item: item.name != "test_the_demo_calls_the_tool_and_answers_42")
+    items.sort(key=lambda item: item.name != "test_the_demo_calls_a_tool_and_answers")
 
 
 def is_healthy(address):

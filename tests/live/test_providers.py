@@ -5,10 +5,9 @@ from dataclasses import dataclass
 import pytest
 
 from covo_fsm import Agent, ContextOverflow, ModelSettings
-from covo_fsm.cli.demo import PROMPT
 from covo_fsm.providers import Anthropic, OpenAIChat, OpenAIResponses
 from tests.providers.servers import closed_port
-from tests.support import add, record
+from tests.support import ADD_PROMPT, add, record
 
 pytestmark = pytest.mark.live
 each_provider = pytest.mark.parametrize("provider", [OpenAIChat, OpenAIResponses, Anthropic])
@@ -25,7 +24,7 @@ class Capital:
 async def test_a_tool_round_trip(provider, stream, local_model):
     model = provider("local", base_url=local_model, stream=stream)
     async with Agent(model, tools=[add], settings=SETTINGS, max_retries=0) as agent:
-        result = await agent.run(PROMPT)
+        result = await agent.run(ADD_PROMPT)
     assert result.messages[2].text == "42" and "42" in result.output
     assert result.usage.input_tokens > result.usage.output_tokens > 0
 
@@ -58,5 +57,5 @@ async def test_a_server_that_is_down_fails_over_to_another_protocol(local_model)
         models = [down, Anthropic("local", base_url=local_model)]
         async with Agent(models, tools=[add], settings=SETTINGS, max_retries=0) as agent:
             events = record(agent)
-            assert "42" in (await agent.run(PROMPT)).output
+            assert "42" in (await agent.run(ADD_PROMPT)).output
     assert [e.model for e in events if e.type == "message_start"] == ["down", "local", "local"]
