@@ -1,9 +1,11 @@
+import runpy
 import subprocess
 import sys
 
 import pytest
 
-from covo_fsm.testing import check_trace
+from covo_fsm import Approve
+from covo_fsm.testing import ScriptedProvider, call, check_trace
 from tests.support import ROOT
 
 
@@ -55,6 +57,66 @@ def test_the_hand_written_loop_gives_a_legal_trace(example):
     lines = example("own_loop.py").splitlines()
     check_trace(lines)
     assert "The sum is 42." in lines[-3]
+
+
+def test_triage_takes_each_question_to_its_specialist(example):
+    lines = example("triage.py").splitlines()
+    speakers = [line.partition(":")[0] for line in lines if not line.startswith(" ")]
+    assert speakers[1::2] == ["shipping", "billing", "repairs"]
+    assert [line for line in lines if "refused" in line] == ["  (refused 'list_charges')"]
+
+
+def test_the_coder_plans_reads_and_tests(example):
+    *steps, tests, answer = example("coder.py", typed="y\n").splitlines()
+    expected = ["refused:", "submit_plan", "refused:", "read", "edit", "edit"]
+    assert [step.split()[0] for step in steps] == expected
+    assert tests == "Run the tests? [y/N] run_tests {}"
+    assert "a new test shows it" in answer
+
+
+def test_the_coder_runs_no_code_without_a_yes(example):
+    assert example("coder.py", typed="\n").endswith("[y/N] Stopped. The edits are not tested.\n")
+
+
+@pytest.fixture
+def coder(tmp_path):
+    """Makes the coder for the folder `project`, with a model that plans and then goes on so."""
+    (tmp_path / "project").mkdir()
+    make_agent = runpy.run_path(ROOT / "examples/coder.py")["make_agent"]
+    plan = call("submit_plan", steps=[])
+    return lambda *replies: make_agent(tmp_path / "project", ScriptedProvider([plan, *replies]))
+
+
+@pytest.mark.parametrize(
+    "path", ["../notes", "{}/notes", "link/notes", "../project-2/new", ".env", ".git/config"]
+)
+async def test_the_coder_stays_in_its_folder(path, coder, tmp_path):
+    (tmp_path / "project/link").symlink_to(tmp_path)
+    for private in ("notes", "project/.env"):
+        (tmp_path / private).write_text("private")
+    path = path.format(tmp_path)
+    calls = [call("read", path=path), call("edit", path=path, text=""), call("list_files")]
+    result = await coder(calls, "Done.").run("Go.")
+    refusal = f"{path} is hidden, or outside the folder."
+    assert [m.text for m in result.messages if m.role == "tool"][1:] == [refusal, refusal, "[]"]
+    assert (tmp_path / "notes").read_text() == "private"
+
+
+@pytest.mark.parametrize("path", ["a.py", "./a.py", "missing/../a.py"])
+async def test_the_coder_edits_no_unread_file_by_any_name(path, coder, tmp_path):
+    (tmp_path / "project/a.py").write_text("kept")
+    result = await coder(call("edit", path=path, text=""), "Done.").run("Go.")
+    assert "Refused by the rule" in result.messages[-2].text
+    assert (tmp_path / "project/a.py").read_text() == "kept"
+
+
+async def test_the_coder_gives_no_answer_while_its_tests_fail(coder):
+    broken = call("edit", path="test_a.py", text="1 / 0")
+    agent = coder([broken, call("run_tests")], "Done.", call("run_tests"))
+    (waiting,) = (await agent.run("Go.", session_id="s")).pending
+    result = await agent.resume("s", {waiting.id: Approve()})
+    assert result.status == "paused"
+    assert any("ZeroDivisionError" in message.text for message in result.messages)
 
 
 @pytest.mark.deep
