@@ -1,6 +1,6 @@
-"""Pictures of the machine that executes, of an agent's hooks on it, and of traces through it."""
+"""Pictures of a flow and its rules, of the engine's loop, and of traces through either."""
 
-from covo_fsm.diagrams.diagram import Diagram, sequence_diagram, state_diagram
+from covo_fsm.diagrams.diagram import Diagram, flow_diagram, sequence_diagram, state_diagram
 from covo_fsm.diagrams.graph import ASIDES, Arrow, Box, Graph, Move, build_graph
 
 __all__ = [
@@ -11,6 +11,7 @@ __all__ = [
     "Graph",
     "Move",
     "build_graph",
+    "flow_diagram",
     "sequence_diagram",
     "state_diagram",
 ]

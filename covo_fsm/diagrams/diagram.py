@@ -9,13 +9,19 @@ from attrs import field, frozen
 
 from covo_fsm.agent import Agent
 from covo_fsm.diagrams import files, images
-from covo_fsm.diagrams.dot import sequence_dot, state_dot
+from covo_fsm.diagrams.chart import Chart
+from covo_fsm.diagrams.dot import flow_dot, sequence_dot, state_dot
 from covo_fsm.diagrams.graph import HookNames, Move, build_graph
-from covo_fsm.diagrams.mermaid import sequence_mermaid, state_mermaid
+from covo_fsm.diagrams.mermaid import flow_mermaid, sequence_mermaid, state_mermaid
 from covo_fsm.diagrams.sequence import build_rows
+from covo_fsm.diagrams.tally import Tally
 from covo_fsm.errors import UsageError
+from covo_fsm.flows import Flow
 from covo_fsm.machine.events import AgentEvent
 from covo_fsm.machine.follow import follow, read_trace
+from covo_fsm.rules.declaring import Rule
+from covo_fsm.rules.rulebook import Rulebook
+from covo_fsm.tools.definition import Tool
 
 Format = Literal["mermaid", "dot", "svg", "png"]
 View = Literal["compact", "full"]
@@ -90,6 +96,39 @@ class Diagram:
             return {"image/svg+xml": self.render("svg").decode()}
         except UsageError:  # no Graphviz; JupyterLab draws Mermaid itself
             return {"text/markdown": f"```mermaid\n{self.mermaid}```"}
+
+
+def flow_diagram(
+    subject: Flow | Agent[Any, Any],
+    *,
+    trace: Trace | None = None,
+    rules: Iterable[Rule] = (),
+    current: str | None = None,
+) -> Diagram:
+    """A flow's stages and edges, with the rules beside them.
+
+    Args:
+        subject: A flow; or an agent, which adds its own tools and rules. It is opened, and left
+            open. If it has no flow, the picture is of its tools and the rules between them.
+        trace: Events, or the path of a JSON Lines file. Its moves and refusals are counted.
+        rules: To show as well.
+        current: A stage to light.
+    """
+    flow: Flow | None
+    tools: Iterable[Tool] = ()
+    if isinstance(subject, Agent):
+        subject.reachable_tools_sync()  # an extension's tools are known once it is open
+        flow, tools, rules = subject.config.flow, subject.tools, [*subject.config.rules, *rules]
+    elif isinstance(subject, Flow):
+        flow = subject
+    else:
+        raise UsageError(f"expected a Flow or an Agent, not a {type(subject).__name__}")
+    if current is not None and not (flow and current in flow.stages):
+        stages = flow.graph.listed if flow else "The agent has no flow"
+        raise UsageError(f"there is no stage {current!r:.80}. {stages}")
+    tally = None if trace is None else Tally(event for event, _, _ in _moves(trace))
+    chart = Chart(flow, tools, Rulebook(rules), tally, current)
+    return Diagram(flow_mermaid(chart), flow_dot(chart))
 
 
 def state_diagram(

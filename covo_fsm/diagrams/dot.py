@@ -3,12 +3,26 @@
 from collections.abc import Iterator, Sequence
 from html import escape
 from itertools import pairwise
+from urllib.parse import quote
 
-from covo_fsm.diagrams.graph import SCOPES, Arrow, Box, Graph
+from covo_fsm.diagrams.chart import Chart, Link, Node
+from covo_fsm.diagrams.graph import SCOPES, Arrow, Box, Graph, Line
 from covo_fsm.diagrams.sequence import LANES, Row
 
 INK, FAINT, TAKEN = "#1f2937", "#6b7280", "#15803d"
 COLOURS = {"when": FAINT, "guard": "#9a3412", "part": "#7e22ce", "callback": "#1d4ed8"}
+COLOURS |= {"trigger": INK, "text": INK, "refusal": "#b91c1c"}
+LINK_COLOURS = {"handoff": "#7e22ce", "signal": "#0e7490", "unknown": FAINT, "plain": FAINT}
+NODE_STYLES = {
+    "start": f'shape=circle, style=filled, fillcolor="{INK}", width=0.16',
+    "stage": 'fillcolor="#eef3fb"',
+    "tool": 'fillcolor="#eef3fb"',
+    "agent": "fillcolor=white, peripheries=2",
+    "note": 'style=filled, fillcolor="#fffdf3", color="#c9c2a4"',
+    "taken": f'color="{TAKEN}", penwidth=2',
+    "current": 'fillcolor="#fde68a", color="#b45309", penwidth=2.5',
+}
+NOTE = 'border="1" cellpadding="4" bgcolor="#fffdf3" color="#c9c2a4"'
 SCOPE_FILLS = ("#f5f7fb", "#e7edf6")
 FONT = 'fontname="Helvetica"'
 TABLE = '<table border="0" cellspacing="0" cellpadding="3">'
@@ -24,11 +38,13 @@ def _colour(arrow: Arrow) -> str:
     return INK if arrow.count is None else TAKEN if arrow.count else FAINT
 
 
-def _cell(arrow: Arrow, attributes: str = "") -> str:
-    title, *rest = arrow.label
-    weight = "{}" if arrow.count == 0 else "<b>{}</b>"
-    lines = [f'<font color="{_colour(arrow)}">{weight.format(_text(title.text))}</font>']
-    lines += (f'<font color="{COLOURS[kind]}">{_text(text)}</font>' for kind, text in rest)
+def _cell(label: Sequence[Line], colour: str = INK, attributes: str = "") -> str:
+    lines = []
+    for kind, text in label:
+        text = f"<b>{_text(text)}</b>" if kind == "trigger" and colour != FAINT else _text(text)
+        lines.append(
+            f'<font color="{colour if kind == "trigger" else COLOURS[kind]}">{text}</font>'
+        )
     return f'<tr><td align="left" balign="left"{attributes}>{"<br/>".join(lines)}<br/></td></tr>'
 
 
@@ -36,7 +52,8 @@ def _node(box: Box) -> str:
     title = f'<tr><td><font point-size="16"><b>{box.name}</b></font></td></tr>'
     # Only a cell with a tooltip and a target becomes an element with an id.
     rows = "".join(
-        _cell(a, f' id="{a.id}" tooltip="{a.trigger}" target="_self"') for a in box.internal
+        _cell(a.label, _colour(a), f' id="{a.id}" tooltip="{a.trigger}" target="_self"')
+        for a in box.internal
     )
     marks = f'class="state taken", color="{TAKEN}", penwidth=2.5' if box.visited else "class=state"
     label = f"{TABLE}{title}{'<hr/>' if rows else ''}{rows}</table>"
@@ -67,7 +84,7 @@ def _edge(arrow: Arrow) -> str:
         attributes += ['class="taken"', "penwidth=2.5"]
     elif arrow.on_main_chain:
         attributes.append("penwidth=2.5")
-    attributes.append(f"label=<{TABLE}{_cell(arrow)}</table>>")
+    attributes.append(f"label=<{TABLE}{_cell(arrow.label, _colour(arrow))}</table>>")
     return f"{arrow.source} -> {arrow.dest} [{', '.join(attributes)}]"
 
 
@@ -80,6 +97,50 @@ def state_dot(graph: Graph) -> str:
         *_scope(graph, 0),
         *map(_edge, graph.arrows),
     )
+
+
+def _flow_node(node: Node) -> str:
+    attributes = [NODE_STYLES[style] for style in (node.kind, node.mark) if style]
+    attributes.append(f'class="{node.kind} {node.mark}"'.replace(' "', '"'))
+    if node.kind == "stage" and not node.agent:
+        attributes.append(f'id="stage__{quote(node.title, safe="")}"')
+    label = f"<{_table(node)}>" if node.title else '""'
+    return f"{node.id} [{', '.join(attributes)}, label={label}]"
+
+
+def _table(node: Node) -> str:
+    size, side = (12, "left") if node.kind == "note" else (14, "center")
+    title = f'<font point-size="{size}" color="{INK}"><b>{_text(node.title)}</b></font>'
+    rows = f'<tr><td align="{side}">{title}</td></tr>{_cell(node.lines) if node.lines else ""}'
+    return f"{TABLE}{rows}</table>"
+
+
+def _flow_link(link: Link) -> str:
+    colour = LINK_COLOURS.get(link.kind, INK)
+    colour = colour if link.count is None else TAKEN if link.count else FAINT
+    attributes = [f'color="{colour}"']
+    if link.count:
+        attributes += ['class="taken"', "penwidth=2.5"]
+    if link.kind == "unknown" or link.dest.kind == "agent":
+        attributes.append("style=dashed")
+    elif link.kind == "tool":
+        attributes.append("weight=4")
+    if link.label:
+        attributes.append(f"label=<{TABLE}{_cell(link.label, colour)}</table>>")
+    return f"{link.source.id} -> {link.dest.id} [{', '.join(attributes)}]"
+
+
+def flow_dot(chart: Chart) -> str:
+    """The notes are its caption, since a tall box among the stages would push them apart."""
+    lines = [f'node [shape=box, style="rounded,filled", color="{INK}", margin="0.12,0.05"]']
+    for number, (agent, nodes) in enumerate(chart.groups.items()):
+        boxes = [_flow_node(node) for node in nodes]
+        frame = f'subgraph cluster_{number} {{ graph [style=rounded, color="#b6c2d2", margin=12]'
+        lines += [frame, *boxes, "}"] if agent else boxes
+    lines += map(_flow_link, chart.links)
+    if notes := "".join(f'<td valign="top" {NOTE}>{_table(note)}</td>' for note in chart.notes):
+        lines.append(f'label=<<table border="0" cellspacing="12"><tr>{notes}</tr></table>>')
+    return _document("flow", "ranksep=0.3, nodesep=0.45", *lines)
 
 
 def sequence_dot(rows: Sequence[Row]) -> str:

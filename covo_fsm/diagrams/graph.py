@@ -27,9 +27,9 @@ LONGEST_NAME = 80
 
 
 class Line(NamedTuple):
-    """One line of an arrow's label."""
+    """One line of a label."""
 
-    kind: Literal["trigger", "when", "guard", "part", "callback"]
+    kind: Literal["trigger", "when", "guard", "part", "callback", "text", "refusal"]
     text: str
 
 

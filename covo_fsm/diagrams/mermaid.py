@@ -1,9 +1,10 @@
 """Diagrams as Mermaid text, in ASCII. Text colours are left to the page's light or dark theme."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from covo_fsm.diagrams.graph import SCOPES, Arrow, Box, Graph
+from covo_fsm.diagrams.chart import Chart, Node
+from covo_fsm.diagrams.graph import SCOPES, Arrow, Box, Graph, Line
 from covo_fsm.diagrams.sequence import LANES, Row
 
 # Labels are read as Mermaid, then Markdown, then HTML, so only what is inert in all three stays
@@ -12,10 +13,30 @@ SPECIAL = re.compile(
     r"[^\w ()\[\]/,]|(?<![^\W_])_|_(?![^\W_])|(?<=\])[(\[]|(?<=direction) ", re.ASCII
 )
 TAKEN = "stroke:#1f9d55,stroke-width:3px"
+CLASSES = {
+    "scope": "fill:#8881,stroke:#888",
+    "frame": "fill:none,stroke:none",
+    "start": "fill:#888,stroke:#888",
+    "note": "fill:#8881,stroke:#8888,text-align:left",
+    "taken": TAKEN,
+    "current": "fill:#f59e0b66,stroke:#d97706,stroke-width:3px",
+}
+LINK_STYLES = {"handoff": "stroke:#a855f7", "signal": "stroke:#0ea5c6", "unknown": "stroke:#888"}
+SHAPES = {"start": "(({}))", "agent": "[[{}]]", "note": "[{}]"}
+FLOWCHART = '%%{init: {"flowchart": {"wrappingWidth": 600}}}%%\n'
 
 
 def _text(text: str) -> str:
     return SPECIAL.sub(lambda match: f"#{ord(match[0])};", text)
+
+
+def _label(lines: Iterable[Line], is_bold: bool = True) -> str:
+    """A Markdown string, which has line breaks and bold text with no HTML."""
+    texts = (
+        f"**{_text(text)}**" if kind == "trigger" and is_bold else _text(text)
+        for kind, text in lines
+    )
+    return '"`' + "\n".join(texts) + '`"'
 
 
 def _lines(arrow: Arrow) -> list[str]:
@@ -45,12 +66,42 @@ def state_mermaid(graph: Graph) -> str:
     for arrow in graph.arrows:
         link = "-.->" if arrow.count == 0 else "==>" if arrow.on_main_chain else "-->"
         lines.append(f'{arrow.source} {link}|"{"<br>".join(_lines(arrow))}"| {arrow.dest}')
-    lines.append("classDef scope fill:#8881,stroke:#888")
+    lines.append(f"classDef scope {CLASSES['scope']}")
     lines.append(f"class {','.join(f'scope{n + 1}' for n in range(len(SCOPES)))} scope")
     lines += (f"style {box.name} {TAKEN}" for box in graph.boxes if box.visited)
     lines += (f"linkStyle {n} {TAKEN}" for n, arrow in enumerate(graph.arrows) if arrow.count)
-    settings = '%%{init: {"flowchart": {"wrappingWidth": 600}}}%%\n'
-    return settings + _document("flowchart TB", lines)
+    return FLOWCHART + _document("flowchart TB", lines)
+
+
+def _flow_node(node: Node) -> str:
+    label = _label([Line("trigger", node.title), *node.lines]) if node.title else '" "'
+    return node.id + SHAPES.get(node.kind, "({})").format(label)
+
+
+def flow_mermaid(chart: Chart) -> str:
+    """A flowchart. All but the notes is in one frame, so that they stand beside it."""
+    notes = chart.notes
+    lines = []
+    for number, (agent, nodes) in enumerate(chart.groups.items()):
+        boxes = [_flow_node(node) for node in nodes]
+        frame = [f'subgraph agent{number} [" "]', *boxes, "end", f"class agent{number} scope"]
+        lines += frame if agent else boxes
+    for link in chart.links:
+        is_quiet = link.kind == "unknown" or link.dest.kind == "agent"
+        label = f"|{_label(link.label, link.count != 0)}|" if link.label else ""
+        lines.append(f"{link.source.id} {'-.->' if is_quiet else '-->'}{label} {link.dest.id}")
+    if lines and notes:
+        lines = ['subgraph flow [" "]', "direction TB", *lines, "end", "class flow frame"]
+    if notes:
+        column = " ~~~ ".join(map(_flow_node, notes))
+        lines += ['subgraph notes [" "]', "direction TB", column, "end", "class notes frame"]
+    lines += (f"classDef {name} {style}" for name, style in CLASSES.items())
+    for node in chart.nodes:
+        lines += (f"class {node.id} {name}" for name in (node.kind, node.mark) if name in CLASSES)
+    for number, link in enumerate(chart.links):
+        if style := TAKEN if link.count else link.count is None and LINK_STYLES.get(link.kind):
+            lines.append(f"linkStyle {number} {style}")
+    return FLOWCHART + _document("flowchart TB", lines)
 
 
 def sequence_mermaid(rows: Sequence[Row]) -> str:
@@ -67,4 +118,4 @@ def sequence_mermaid(rows: Sequence[Row]) -> str:
 
 
 def _document(kind: str, lines: Sequence[str]) -> str:
-    return "\n  ".join([kind, *lines]) + "\n"
+    return "\n".join([kind, *lines]).replace("\n", "\n  ") + "\n"

@@ -1,7 +1,8 @@
 """An agent and a trace to draw, and the table's edges to compare with."""
 
-from covo_fsm import Agent, Lifecycle
+from covo_fsm import Agent, Flow, Lifecycle, tool
 from covo_fsm.machine import TABLE
+from covo_fsm.rules import at_most, only
 from covo_fsm.testing import ScriptedProvider, call
 from tests.support import add, record
 
@@ -69,3 +70,52 @@ def customs(names):
     run = Lifecycle()
     start = run.emit("agent_start")
     return [start, *(run.emit("custom", {"name": name}) for name in names), run.emit("agent_end")]
+
+
+def named(name, **options):
+    """A tool that takes an order, and succeeds."""
+
+    def function(order: int = 1) -> str:
+        return "ok"
+
+    return tool(function, name=name, description=name, **options)
+
+
+def within_limit(context): ...
+
+
+def notify(context): ...
+
+
+def in_stock(context):
+    return True
+
+
+def shop(*replies):
+    """An agent with each kind of edge, rules, and a sub-agent."""
+    verify, look_up, quote, pay = map(named, ["verify", "look_up", "quote", "pay"])
+    helper = Agent(ScriptedProvider([call("search"), "Found."] * 2), tools=[named("search")])
+    flow = Flow()
+    flow.stage("identify")
+    flow.stage("serve", tools=[look_up])
+    for name in ("quoted", "paying", "review", "done"):
+        flow.stage(name)
+    flow.stage("complaints", tools=[helper.as_tool(name="research", description="Finds out.")])
+    flow.edge("identify", "serve", on=verify, unknown="stay")
+    flow.edge("serve", "quoted", on=quote, when=in_stock, unknown="stay")
+    flow.edge("quoted", "serve", on=named("cancel"), unknown="stay")
+    flow.edge("quoted", "paying", on=pay, guard=within_limit, after=notify, unknown="review")
+    flow.edge(["paying", "review"], "done", signal="payment_received")
+    flow.handoff("serve", "complaints", "The customer has a complaint.")
+    rules = [only(quote, after=look_up, same="order"), at_most(1, pay, name="once")]
+    return Agent(ScriptedProvider(replies), tools=[named("faq")], flow=flow, rules=rules)
+
+
+def shop_trace():
+    """It pays too early, quotes before it looks up, and then goes through to the end."""
+    names = ["pay", "verify", "quote", "look_up", "quote", "cancel", "quote", "pay"]
+    with shop([call(name) for name in names], "Thank you.") as agent:
+        events = record(agent)
+        agent.run_sync("a private prompt", session_id="s")
+        agent.signal_sync("s", "payment_received")
+    return events
