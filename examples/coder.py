@@ -46,7 +46,10 @@ class Workspace:
 
     def read(self, path: str) -> str:
         """Read a file."""
-        return self.require(path).read_text(encoding="utf-8")
+        file = self.require(path)
+        if not file.is_file():
+            raise ToolError(f"There is no file {path}.")
+        return file.read_text(encoding="utf-8")
 
     def edit(self, path: str, text: str) -> str:
         """Replace the whole text of a file, or create it."""
