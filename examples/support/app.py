@@ -1,7 +1,8 @@
-"""A support agent behind FastAPI, with a page. The store is support.db.
+"""A support flow behind FastAPI, with a page that shows the stage. The store is support.db.
 
 pip install "covo-fsm[ag-ui]" fastapi uvicorn
 python app.py [MODEL] [--port 8000]    # such as openai:gpt-6-luna; with none, a scripted model
+covo-fsm diagram --agent app.py:make_agent
 """
 
 import argparse
@@ -14,8 +15,9 @@ from fastapi import FastAPI, Request
 from fastapi.middleware.trustedhost import TrustedHostMiddleware
 from fastapi.staticfiles import StaticFiles
 
-from covo_fsm import Agent, Deny, ToolContext, tool
+from covo_fsm import Agent, Deny, Flow, ToolContext, tool
 from covo_fsm.integrations.agui import AGUIApp, Caller
+from covo_fsm.rules import only
 from covo_fsm.stores import SQLiteStore
 from covo_fsm.testing import ScriptedProvider, call
 
@@ -50,12 +52,25 @@ def check_refund(context):
         raise Deny("That order has been refunded already, or did not cost that much.")
 
 
-@tool(needs_approval=True, before=[check_refund])
+@tool(needs_approval=True)
 async def refund(context: ToolContext, order: str, euros: int) -> str:
     """Pay an order back."""
-    check_refund(context)  # two approved calls can pass the guard together
+    check_refund(context)  # two chats can pass the guard together
     find(context, order)["status"] = "refunded"
     return f"I have refunded {euros} euros for order {order}."
+
+
+flow = Flow()
+flow.stage("welcome", prompt="Ask for the order's number, and look it up.")
+flow.stage("helping", prompt="Help with the order. Refund it if asked to.", tools=[look_up])
+flow.stage("refunded", prompt="Confirm the refund, and offer more help.")
+flow.stage("review", prompt="The refund may have failed. Say that our staff will check it.")
+
+flow.edge(["welcome", "refunded"], "helping", on=look_up, unknown="stay")
+flow.edge("helping", "refunded", on=refund, guard=check_refund, unknown="review")
+flow.edge("review", "welcome", signal="checked")  # your back office calls agent.signal
+
+rules = [only(refund, after=look_up, same="order")]
 
 
 def scripted(request):
@@ -79,14 +94,19 @@ def slowly(text):
     return [piece for word in re.findall(r"\s*\S+", text) for piece in (0.06, word)]
 
 
-def create_app(model=None, database="support.db"):
-    orders = sample_orders()
-    agent = Agent(
+def make_agent(model=None, database="support.db"):
+    return Agent(
         model or ScriptedProvider(scripted),
-        system_prompt="You are a shop's support agent. Look an order up before you refund it.",
-        tools=[look_up, refund],
+        system_prompt="You are a shop's support agent.",
+        flow=flow,
+        rules=rules,
         store=SQLiteStore(database),
     )
+
+
+def create_app(model=None, database="support.db"):
+    orders = sample_orders()
+    agent = make_agent(model, database)
 
     async def stand_in_sign_in(request: Request) -> Caller | None:
         """NOT A SIGN-IN: it believes a header. Check your session cookie or token here."""
@@ -100,6 +120,17 @@ def create_app(model=None, database="support.db"):
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
     app.add_middleware(TrustedHostMiddleware, allowed_hosts=["127.0.0.1", "localhost"])
+
+    @app.get("/stages")
+    def stages():
+        """Each stage with the ways out of it, for the page to show."""
+        exits = {stage: [] for stage in flow.stages}
+        for edge in flow.edges:
+            exits[edge.source].append(f"{edge.trigger} → {edge.dest}")
+            if edge.unknown in flow.stages:
+                exits[edge.source].append(f"outcome unknown → {edge.unknown}")
+        return exits
+
     app.mount("/agent", AGUIApp(agent, stand_in_sign_in, include=["history"]))
     app.mount("/", StaticFiles(directory=Path(__file__).parent / "page", html=True))
     return app

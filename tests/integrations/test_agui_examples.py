@@ -1,4 +1,5 @@
 import re
+import runpy
 import signal
 import subprocess
 import sys
@@ -6,6 +7,8 @@ import sys
 import httpx
 import pytest
 
+from covo_fsm import Approve
+from covo_fsm.testing import ScriptedProvider, call
 from tests.integrations.agui_support import answer, parse, say, text_of
 from tests.support import ROOT
 
@@ -19,6 +22,18 @@ def test_the_worker_does_a_redelivered_job_once(tmp_path):
         "ticket 2: 'Sent to shipping.'",
         "ticket 1: 'Sent to billing.'",
     ]
+
+
+async def test_the_support_flow_refunds_only_an_order_that_it_has_looked_up(tmp_path):
+    app = runpy.run_path(ROOT / "examples/support/app.py")
+    orders = {name: {"item": "a cup", "euros": 5, "status": "sent"} for name in ("A1", "A2")}
+    first, second = (call("refund", order=name, euros=5) for name in orders)
+    model = ScriptedProvider([first, [call("look_up", order="A1"), second, first], "Done."])
+    async with app["make_agent"](model, tmp_path / "s.db") as agent:
+        (waiting,) = (await agent.run("Refund both.", session_id="s", deps=orders)).pending
+        result = await agent.resume("s", {waiting.id: Approve()}, deps=orders)
+    assert result.stage == "refunded"
+    assert [order["status"] for order in orders.values()] == ["refunded", "sent"]
 
 
 @pytest.mark.deep
