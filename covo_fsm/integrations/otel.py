@@ -15,6 +15,7 @@ from covo_fsm import (
     MessageEnd,
     MessageStart,
     ModelContext,
+    StageChange,
     Status,
     ToolExecutionEnd,
     ToolExecutionStart,
@@ -124,6 +125,8 @@ class OpenTelemetryHook(BaseLifecycleHook[Any]):
         """Close the run's span."""
         run = self._runs.pop(context.run_id).whole
         run.span.set_attributes(_usage(context.usage) | _conversation(context.session_id))
+        if context.stage is not None:
+            run.span.set_attribute("covo_fsm.stage", context.stage)
         run.end(context.status or "failed", describe(context.error))
 
 
@@ -265,6 +268,11 @@ class _Run:
             details["gen_ai.tool.name"] = event.name
         self.whole.span.add_event("covo_fsm.tool_skipped", details)
 
+    def move(self, event: StageChange) -> None:
+        names = "source", "dest", "trigger", "cause"
+        details = {f"covo_fsm.{name}": getattr(event, name) for name in names}
+        self.whole.span.add_event("covo_fsm.stage_change", details)
+
 
 _HANDLERS: dict[type, Callable[[_Run, Any], None]] = {
     MessageStart: _Run.start_chat,
@@ -272,6 +280,7 @@ _HANDLERS: dict[type, Callable[[_Run, Any], None]] = {
     ToolExecutionStart: _Run.start_call,
     ToolExecutionEnd: _Run.end_call,
     ToolSkipped: _Run.skip_call,
+    StageChange: _Run.move,
 }
 
 

@@ -37,6 +37,7 @@ AUDITED_EVENTS = {
     "tool_execution_end": ("call_id", "name", "status", "error"),
     "tool_skipped": ("call_id", "name", "reason", "detail"),
     "history_replace": ("messages",),
+    "stage_change": ("source", "dest", "trigger", "cause"),
 }
 
 
@@ -93,6 +94,8 @@ class AuditHook(BaseLifecycleHook[Any]):
         trail = self._trails[context.run_id]
         header = {"v": AUDIT_FORMAT, "time": time(), "number": next(trail.numbers), "phase": phase}
         place = {"run_id": context.run_id, "session_id": context.session_id, "turn": context.turn}
+        if context.stage is not None:
+            place["stage"] = context.stage
         trail.unsent.append(header | place | self._redact(details))
 
     async def _record(self, context: RunContext[Any], phase: str, **details: Any) -> None:

@@ -28,6 +28,7 @@ from covo_fsm.model import Delta, Finish
 from covo_fsm.policies import GuardrailHook, Redactor
 from covo_fsm.providers import Anthropic, Gemini, OpenAIChat, OpenAIResponses
 from covo_fsm.testing import ScriptedProvider, call, check_hook
+from tests.flows.support import calls, checkout, shop
 from tests.support import add
 
 CHAT = "chat scripted"
@@ -319,3 +320,19 @@ def test_a_bad_option_is_refused(options):
 def test_it_passes_the_conformance_check_and_ends_every_span(otel, sampled_checks):
     check_hook(lambda: otel.hook(content=True))
     assert otel.spans
+
+
+async def test_the_runs_span_has_its_stage_and_an_event_for_each_move():
+    seen = Telemetry()
+    agent = shop(flow=checkout, hooks=[seen.hook()])
+    await agent.play(calls("verify pay:break"))
+    await agent.signal("s", "paid")
+    await shop(hooks=[seen.hook()]).play()
+    runs = [span for span in seen.spans if span.name == "invoke_agent"]
+    assert [run.attributes.get("covo_fsm.stage") for run in runs] == ["review", "done", None]
+    keys = [f"covo_fsm.{name}" for name in ("source", "dest", "trigger", "cause")]
+    assert [(e.name, *map(e.attributes.get, keys)) for run in runs for e in run.events] == [
+        ("covo_fsm.stage_change", "identify", "quoted", "verify", "tool"),
+        ("covo_fsm.stage_change", "quoted", "review", "pay", "unknown"),
+        ("covo_fsm.stage_change", "review", "done", "paid", "signal"),
+    ]
