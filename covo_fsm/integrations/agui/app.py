@@ -152,7 +152,9 @@ class AGUIApp:
             source.add(listener)
         else:
             listener.send(self._shown.conversation(source))
-            listener.send(self._shown.state("idle", source.state))
+            flow = self._agent.config.flow
+            stage = (source.stage or flow.graph.initial) if flow else None
+            listener.send(self._shown.state("idle", stage, source.state))
             for snapshot in await self._agent.snapshots(session, deps=deps):
                 listener.send(encode(CustomEvent(name=snapshot.name, value=snapshot.data)))
             listener.end(ending_of(source.messages, source.pending))

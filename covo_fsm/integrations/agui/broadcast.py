@@ -25,7 +25,7 @@ from covo_fsm import (
     public_view,
 )
 from covo_fsm._support.log import log
-from covo_fsm.integrations.agui.ledger import Ledger, Receipt, confirm_prompt
+from covo_fsm.integrations.agui.ledger import Ledger, Receipt, confirm_prompt, is_signal_note
 from covo_fsm.integrations.agui.listener import Listener
 from covo_fsm.integrations.agui.outbound import Disclosure, Ending, Transcript, encode, ending_of
 
@@ -137,7 +137,8 @@ class Broadcast:
         elif isinstance(event, AgentEnd) and (self._draft or not self._synced):
             self._sync()
         self._tell(*_custom(event))
-        if (state := self._shown.state(self.run.state, self._context.state)) != self._state:
+        state = self._shown.state(self.run.state, self._context.stage, self._context.state)
+        if state != self._state:
             self._state = state
             self._send(state)
 
@@ -189,6 +190,8 @@ class Broadcast:
     def _on_stored(self, message: Message) -> None:
         """Calls are told only now, so none is shown that a retry or a guard then takes back."""
         id = self._transcript.add(message)
+        if is_signal_note(message):
+            return
         if message.role == "user":
             confirm_prompt(self._context.state)
             self._sync()

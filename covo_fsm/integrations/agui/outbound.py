@@ -13,7 +13,7 @@ from attrs import frozen
 from covo_fsm import HistoryAppend, Message, PendingCall, SessionView, public_view
 from covo_fsm._support.json import dumps
 from covo_fsm.integrations.agui.inbound import Answer
-from covo_fsm.integrations.agui.ledger import KEY, Ledger, digest
+from covo_fsm.integrations.agui.ledger import KEY, Ledger, digest, is_signal_note
 
 STORED = "stored:"  # how the ids of our messages begin
 NOT_SHOWN = "[not shown]"
@@ -42,9 +42,11 @@ class Disclosure:
         typed = Ledger(thread.state, thread.messages).typed
         return Transcript(thread.messages, typed, self).snapshot()
 
-    def state(self, machine: str, state: Mapping[str, Any]) -> str:
-        """The frame that tells where the machine is."""
+    def state(self, machine: str, stage: str | None, state: Mapping[str, Any]) -> str:
+        """The frame that tells where the machine is, and the flow."""
         snapshot: dict[str, Any] = {"machine": machine}
+        if stage is not None:
+            snapshot["stage"] = stage
         if self.public_state is not None:
             snapshot["session"] = self.public_state({k: v for k, v in state.items() if k != KEY})
         return encode(ui.StateSnapshotEvent(snapshot=snapshot))
@@ -82,6 +84,8 @@ class Transcript:
         tools_from = 0 if self._whole else max(prompts, default=0)
         messages = []
         for place, (id, message) in enumerate(self._entries):
+            if is_signal_note(message):
+                continue
             if place >= tools_from or message.role == "user":
                 messages.append(self.public(id, message))
             elif message.role == "assistant" and message.text:
