@@ -9,6 +9,7 @@ from datetime import timedelta
 from functools import partial
 
 import pytest
+from temporalio import activity
 from temporalio.client import Client, WorkflowFailureError, WorkflowUpdateFailedError
 from temporalio.exceptions import ApplicationError, CancelledError
 from temporalio.testing import ActivityEnvironment
@@ -38,16 +39,18 @@ from covo_fsm.integrations.temporal import (
     submit,
 )
 from covo_fsm.integrations.temporal.workflow import Step
+from covo_fsm.rules import at_most
 from covo_fsm.stores import MemoryStore, PostgresStore
 from covo_fsm.testing import ScriptedProvider, call
 from tests.durable.support import Ledger, WatchedStore, results, shop
+from tests.flows import support as flows
 from tests.live.postgres import running_postgres
-from tests.live.sandboxed_workflow import Report
+from tests.live.sandboxed_workflow import Payment, Report
 from tests.live.temporal import running_temporal, worker_process
 from tests.support import ROOT
 
 pytestmark = pytest.mark.live
-SECRET = "sk-not-for-temporal"
+SECRET = "kept-from-temporal!"
 BATCH = "send:a refund:b"
 
 
@@ -167,7 +170,7 @@ async def test_a_step_that_dies_at_any_write_adds_its_prompt_and_acts_on_its_ver
             healthy = agent_activity(shop(store, ledger, *batches))
             return await ActivityEnvironment().run(healthy, step)
 
-        await prompts.enqueue(store, prompt_id := prompts.new_id(), UserMessage("Go."))
+        await prompts.enqueue(Agent(store=store), prompt_id := prompts.new_id(), UserMessage("Go."))
         for waiting in await take(Step("s", prompt_id)):
             assert await take(Step("s", verdict=Verdict(waiting.call_id, True))) == []
         history = await Agent(store=store).history("s")
@@ -228,7 +231,7 @@ async def test_an_earlier_attempt_that_ends_at_any_point_of_a_later_one_doubles_
     for point in itertools.count():
         store, ledger = MemoryStore(), Ledger(tmp_path / f"{point}")
         earlier = partial(ActivityEnvironment().run, agent_activity(shop(store, ledger, BATCH)))
-        await prompts.enqueue(store, prompt_id := prompts.new_id(), UserMessage("Go."))
+        await prompts.enqueue(Agent(store=store), prompt_id := prompts.new_id(), UserMessage("Go."))
         step = Step("s", prompt_id)
         if carries == "a verdict":
             (waiting,) = await earlier(step)
@@ -405,3 +408,44 @@ def test_the_example(address, tmp_path):
         "Approving refund({'order': 'A1', 'euros': 80})",
         "Refunded 80 euros for order A1.",
     ], done.stderr
+
+
+async def test_a_flow_runs_and_its_stage_is_in_the_outcome(id, working):
+    agent = flows.shop(flow=flows.checkout, rules=[at_most(1, "verify")], asking="pay")
+    agent.model.queue += [flows.calls("pay verify cancel verify")]
+    async with working(agent) as handle:
+        assert await handle.result() == Outcome(id, "identify")
+    await agent.set_stage(id, "quoted")
+    agent.model.queue += [flows.calls("pay")]
+    async with working(agent) as handle:
+        (waiting,) = await pending(handle)
+        await handle.execute_update(AgentWorkflow.decide, Verdict(waiting.call_id, True))
+        assert await handle.result() == Outcome(id, "paying")
+    assert agent.ran == ["verify", "cancel", "pay"]
+    await Replayer(workflows=[AgentWorkflow]).replay_workflow(await handle.fetch_history())
+
+
+async def test_a_session_is_moved_while_its_workflow_waits_and_a_retry_moves_it_once(
+    client, id, working
+):
+    agent = flows.shop(flow=flows.checkout, asking="pay")
+    agent.model.queue += [flows.calls("verify pay")]
+    attempts = []
+
+    @activity.defn
+    async def tell(session_id: str) -> str:
+        attempts.append(await agent.signal(session_id, "paid", signal_id="evt-7"))
+        if len(attempts) == 1:
+            raise ConnectionError("the answer was lost")
+        return attempts[-1].stage
+
+    other = f"{id}-payments"
+    payments = Worker(client, task_queue=other, workflows=[Payment], activities=[tell])
+    async with working(agent) as handle, payments:
+        (waiting,) = await pending(handle)
+        await agent.set_stage(id, "review")
+        assert await client.execute_workflow(Payment.run, id, id=other, task_queue=other) == "done"
+        await handle.execute_update(AgentWorkflow.decide, Verdict(waiting.call_id, True))
+        assert await handle.result() == Outcome(id, "done")
+    assert (len(attempts), agent.ran) == (2, ["verify"])
+    assert flows.moves(agent) == [("quoted", "tool"), ("review", "set_stage"), ("done", "signal")]

@@ -26,7 +26,14 @@ from covo_fsm import (
 from covo_fsm._support.callbacks import awaited
 from covo_fsm._support.log import log
 from covo_fsm.integrations.temporal import prompts
-from covo_fsm.integrations.temporal.workflow import ACTIVITY, Step, Verdict, Waiting
+from covo_fsm.integrations.temporal.workflow import (
+    ACTIVITY,
+    Outcome,
+    Progress,
+    Step,
+    Verdict,
+    Waiting,
+)
 
 Deps = TypeVar("Deps")
 
@@ -36,17 +43,17 @@ BEAT_SECONDS = 1.0
 
 def agent_activity(
     agent: Agent[Deps, Any], deps: Callable[[str], Deps | Awaitable[Deps]] | None = None
-) -> Callable[[Step], Awaitable[list[Waiting]]]:
+) -> Callable[[Step], Awaitable[Progress]]:
     """The activity for a Temporal worker. `deps(session_id)` is called for each attempt."""
 
     @activity.defn(name=ACTIVITY)
-    async def step(step: Step) -> list[Waiting]:
+    async def step(step: Step) -> Progress:
         heart = asyncio.create_task(_beat())
         try:
-            waiting = [] if step.discard else await _advance(agent, deps, step)
+            progress = [] if step.discard else await _advance(agent, deps, step)
             if step.prompt_id is not None:
                 await agent.delete_session(step.prompt_id)
-            return waiting
+            return progress
         except Exception as error:
             log.exception("the run of %r failed", step.session_id)
             failure = _as_failure(error)
@@ -91,7 +98,7 @@ def _decision(verdict: Verdict) -> Approve | Reject:
 
 async def _advance(
     agent: Agent[Any, Any], make_deps: Callable[[str], Any] | None, step: Step
-) -> list[Waiting]:
+) -> Progress:
     """An earlier attempt may still be alive, and may do the work between any two awaits here."""
     session_id = step.session_id
     deps = await awaited(make_deps(session_id)) if make_deps else None
@@ -120,7 +127,7 @@ async def _advance(
 
 async def _when_free(
     run: Callable[..., Awaitable[RunResult[Any]]], *arguments: Any, **options: Any
-) -> list[Waiting]:
+) -> Progress:
     """Waiting for a dead worker's lease, or for another run, uses up no attempt."""
     while True:
         try:
@@ -130,4 +137,6 @@ async def _when_free(
                 raise
             await asyncio.sleep(BUSY_SECONDS)
         else:
+            if result.session_id and result.stage and not result.pending:
+                return Outcome(result.session_id, result.stage)
             return [Waiting(call.id, call.name) for call in result.pending]

@@ -5,7 +5,7 @@ import json
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 from temporalio import workflow
 from temporalio.common import RetryPolicy
@@ -59,9 +59,16 @@ class Step:
 
 @dataclass(frozen=True)
 class Outcome:
-    """A completed run. Its answer is the last message of the session."""
+    """A completed run. Its answer is the last message of the session.
+
+    With a flow, `stage` is where the run has led.
+    """
 
     session_id: str
+    stage: str | None = None
+
+
+Progress = list[Waiting] | Outcome  # a step gives the calls that wait; or none, and perhaps a stage
 
 
 # It keeps no global state, and the sandbox would import the whole engine again for every run.
@@ -72,13 +79,14 @@ class AgentWorkflow:
     def __init__(self) -> None:
         self._waiting: list[Waiting] = []
         self._verdicts: dict[str, Verdict] = {}
+        self._stage: str | None = None
 
     @workflow.run
     async def run(self, job: Job) -> Outcome:
         """Run the agent, and again after each verdict, until no call waits."""
         first = Step(job.session_id, job.prompt_id)
         try:
-            self._waiting = await _take(first, job)
+            self._waiting = await self._advance(first, job)
         except (ActivityError, asyncio.CancelledError):
             with suppress(ActivityError):
                 await _take(replace(first, discard=True), job)
@@ -86,12 +94,19 @@ class AgentWorkflow:
         while self._waiting:
             await workflow.wait_condition(lambda: bool(self._verdicts))
             verdict = next(iter(self._verdicts.values()))
-            waiting = await _take(Step(job.session_id, verdict=verdict), job)
+            waiting = await self._advance(Step(job.session_id, verdict=verdict), job)
             others = {c.call_id: c for c in self._waiting if c.call_id != verdict.call_id}
             self._waiting = [others.get(call.call_id, call) for call in waiting]
             undone = others.keys() & {call.call_id for call in waiting}
             self._verdicts = {id: each for id, each in self._verdicts.items() if id in undone}
-        return Outcome(job.session_id)
+        return Outcome(job.session_id, self._stage)
+
+    async def _advance(self, step: Step, job: Job) -> list[Waiting]:
+        progress = await _take(step, job)
+        if isinstance(progress, list):
+            return progress
+        self._stage = progress.stage
+        return []
 
     @workflow.query
     def pending(self) -> list[Waiting]:
@@ -115,21 +130,21 @@ class AgentWorkflow:
         raise ApplicationError(fault, type="UsageError")
 
 
-async def _take(step: Step, job: Job) -> list[Waiting]:
+async def _take(step: Step, job: Job) -> Progress:
     activity = workflow.start_activity(
         ACTIVITY,
         step,
-        result_type=list[Waiting],
+        result_type=cast(type, Progress),
         start_to_close_timeout=LONGEST_STEP,
         heartbeat_timeout=timedelta(seconds=job.heartbeat_timeout),
         retry_policy=RetryPolicy(maximum_attempts=job.max_attempts),
         cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
     )
     try:
-        waiting: list[Waiting] = await asyncio.shield(activity)
+        progress: Progress = await asyncio.shield(activity)
     except asyncio.CancelledError:  # shielded, or a step that ends just then would swallow this
         activity.cancel()
         with suppress(ActivityError):
             await activity
         raise
-    return waiting
+    return progress
