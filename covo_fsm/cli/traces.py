@@ -56,11 +56,13 @@ def _list(traces: Traces, options: argparse.Namespace) -> None:
     if options.json:
         _print([dumps(runs).decode()])
         return
+    has_stages = any(run["stage"] for run in runs)
     rows = [
         {
             "run": re.sub(rf"^([0-9a-f]{{{SHORT_ID}}})[0-9a-f]{{20}}$", r"\1", run["run_id"]),
             "started": time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(run["started"])),
             "status": run["status"],
+            **({"stage": run["stage"]} if has_stages else {}),
             "seconds": run["duration"],
             "turns": run["turns"],
             "tokens": run["input_tokens"] + run["output_tokens"],

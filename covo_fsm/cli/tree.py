@@ -44,6 +44,10 @@ def summary(event: e.AgentEvent) -> str:
             ]
         case e.HistoryReplace():
             words = [f"{len(event.messages)} messages"]
+        case e.StageChange():
+            words = [event.source, "->", event.dest, f"on={event.trigger}", f"cause={event.cause}"]
+    if isinstance(event, e.AgentStart | e.AgentEnd) and event.stage:
+        words.append(f"stage={event.stage}")
     if isinstance(event, e.Closing):
         words = [event.status, *words, event.error and f"({_short(event.error)})"]
     return " ".join(str(word) for word in words if word)

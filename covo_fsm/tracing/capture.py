@@ -65,6 +65,7 @@ class Capture:
             data["seq"] = self._seq + len(taken)
             if event.seq in notes:
                 data.update(notes[event.seq])
+                slots += _remembered_calls(data.get("memory", {}))
             for key in written:
                 if data.get(key):
                     slots.append((data, key))
@@ -111,6 +112,14 @@ class Capture:
                 held.clear()
                 kind = None
             yield event
+
+
+def _remembered_calls(memory: dict[str, Data]) -> Iterator[Slot]:
+    """What a `where` keeps. The rest of the memory is rules' names, hashes and counts."""
+    for values in memory.values():
+        for call in values.values():
+            if isinstance(call, dict) and call:
+                yield from ((call, "arguments"), (call, "result"))
 
 
 def _shape(cls: type[AgentEvent]) -> tuple[str, tuple[str, ...], str | None]:

@@ -3,6 +3,7 @@
 import asyncio
 from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, Iterable
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from attrs import define, field
@@ -16,6 +17,7 @@ from covo_fsm.tracing.external_calls import LLM_CALL, usage_in
 from covo_fsm.tracing.recorded_run import RecordedRun
 
 STOP_WAIT = 0.2  # for a stop that the new run should bring about by itself
+UNEXPECTED = (covo.call_notes.FAILED, covo.call_notes.UNREADABLE)
 
 
 def rebuilt(error: str | None, base: type[Exception], text: str | None = None) -> Any:
@@ -189,13 +191,36 @@ def unmasked(arguments: Any, schema: Schema) -> Any:
     return map_leaves(arguments, schema, str, stand_in)
 
 
-class RecordedTools:
-    """Does for each call what its tool did: the updates, the custom events and the outcome."""
+def _value_of(text: str) -> Any:
+    with suppress(ValueError, RecursionError):
+        value = loads(text)
+        if not isinstance(value, str) and dumps(value).decode() == text:
+            return value
+    return text
 
-    def __init__(self, run: RecordedRun) -> None:
+
+def _ends_that_led_to_doubt(run: RecordedRun) -> Iterable[int | None]:
+    """The `seq` of each `tool_execution_end` after which the flow took its `unknown=` edge."""
+    latest = {}
+    for event in run.events:
+        if isinstance(event, covo.ToolExecutionEnd):
+            latest[event.name] = event.seq
+        elif isinstance(event, covo.StageChange) and event.cause == "unknown":
+            yield latest.get(event.trigger)
+
+
+class RecordedTools:
+    """Does for each call what its tool did: the updates, the custom events and the outcome.
+
+    With `as_data`, a result that is JSON is given as its value, which flows and rules go by.
+    """
+
+    def __init__(self, run: RecordedRun, as_data: bool) -> None:
         self._run = run
+        self._as_data = as_data
         # A list for each time that an id ran: it is free again once the history is replaced.
         self._calls: dict[str, deque[list[covo.AgentEvent]]] = defaultdict(deque)
+        self._unknown = set(_ends_that_led_to_doubt(run))
         for event in run.events:
             if isinstance(event, covo.ToolExecutionStart):
                 self._calls[event.call_id].append([])
@@ -226,7 +251,11 @@ class RecordedTools:
         ):  # the engine will say that again
             text = text.partition("\n")[2]
         if end.status == "completed":
-            return [text, *end.result.attachments] if end.result.attachments else text
+            if end.result.attachments:
+                return [text, *end.result.attachments]
+            return _value_of(text) if self._as_data else text
+        if end.status == "cancelled" or text in UNEXPECTED or end.seq in self._unknown:
+            context._host.delegated.add(context.call_id)  # or else it counts as never begun
         if end.status == "cancelled":
             await _be_stopped(self._run)
         if end.status == "denied":

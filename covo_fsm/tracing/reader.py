@@ -15,8 +15,10 @@ from covo_fsm.tracing.tables import DEFAULT_PATH, TRACES, UNFINISHED
 PRUNED_AT_ONCE = 500  # so that tracers never wait long for the file
 ABANDONED_AFTER = 24 * 3600  # seconds with no event; until then, an unfinished run may be under way
 
-_RUNS = """SELECT run_id, session_id, parent_run_id, entry, prompt, status, error, started,
-    duration, turns, input_tokens, output_tokens FROM runs"""
+_LAST_STAGE = """SELECT iif(json_valid(events), json_extract(events, '$[#-1].stage'), NULL)
+    FROM batches WHERE run_id = runs.run_id ORDER BY seq DESC LIMIT 1"""
+_RUNS = f"""SELECT run_id, session_id, parent_run_id, entry, prompt, status, error, started,
+    duration, turns, input_tokens, output_tokens, ({_LAST_STAGE}) AS stage FROM runs"""
 _TOKENS = "sum(input_tokens) AS input_tokens, sum(output_tokens) AS output_tokens"
 _TIMES = "avg(duration) AS mean_seconds, max(duration) AS max_seconds"
 _CALLS = f"count(*) AS calls, sum(status != 'completed') AS not_completed, {_TIMES}"
@@ -44,7 +46,7 @@ class Traces:
     def runs(
         self, limit: int = 20, *, session_id: str | None = None, status: str | None = None
     ) -> list[dict[str, Any]]:
-        """Rows of the `runs` table, the newest first."""
+        """Rows of the `runs` table, the newest first, each with the `stage` that it ended in."""
         if not isinstance(limit, int) or not 0 < limit < 2**63:
             raise UsageError(f"the limit is a number of runs, at least 1, not {limit!r}")
         tests = ["1"]

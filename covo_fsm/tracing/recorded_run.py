@@ -11,18 +11,27 @@ from covo_fsm._support.json import dumps, loads
 from covo_fsm.machine import TraceViolation, follow_trace, structure, to_data
 from covo_fsm.tracing.masking import Data
 
+Counted = dict[str, tuple[tuple[str, str], ...]]
+
 
 @frozen
 class RecordedRun:
     """A run's events, and the `history` and `state` that it began with.
 
-    `emitted_by` has the call whose tool emitted a `custom` event, by the event's `seq`.
+    Attributes:
+        emitted_by: The call whose tool emitted a `custom` event, by the event's `seq`.
+        memory: What rules remembered as it began.
+        counted: For each call that was open, the rules and keys that had counted it.
+        undelivered: How many messages were waiting for the model: steering, and news of signals.
     """
 
     events: tuple[AgentEvent, ...] = field(repr=lambda events: f"<{len(events)} events>")
     history: tuple[Message, ...] = field(default=(), repr=False)
     state: dict[str, Any] = field(factory=dict, repr=False)
     emitted_by: dict[int | None, str] = field(factory=dict, repr=False)
+    memory: dict[str, dict[str, Any]] = field(factory=dict, repr=False)
+    counted: Counted = field(factory=dict, repr=False)
+    undelivered: int = field(default=0, repr=False)
 
     @property
     def run_id(self) -> str:
@@ -54,6 +63,9 @@ class RecordedRun:
             structure(lines[0].get("history", ()), tuple[Message, ...]),
             structure(lines[0].get("state", {}), dict[str, Any]),
             {x.get("seq"): x["call_id"] for x in lines if x["type"] == "custom" and "call_id" in x},
+            structure(lines[0].get("memory", {}), dict[str, dict[str, Any]]),
+            structure(lines[0].get("counted", {}), Counted),
+            structure(lines[0].get("undelivered", 0), int),
         )
 
     @classmethod
@@ -67,7 +79,8 @@ class RecordedRun:
 
     def lines(self) -> Iterator[str]:
         """The export: each event as a line of JSON, with the other fields added to theirs."""
-        began = {"history": list(map(to_data, self.history)), "state": self.state}
+        began: Data = {"history": list(map(to_data, self.history)), "state": self.state}
+        began |= {"memory": self.memory, "counted": self.counted, "undelivered": self.undelivered}
         for event in self.events:
             data = to_data(event)
             if event is self.events[0]:

@@ -54,7 +54,8 @@ async def replay(
         raise covo.UsageError(f"replay takes a recorded run, then an Agent, not {agent!r:.60}")
     if isinstance(run_tools, str) or not isinstance(run_tools, bool | Collection):
         raise covo.UsageError(f"run_tools is a bool or a list of names, not {run_tools!r:.60}")
-    mask, director = Masker(redact), _Director(run, run_tools, steer)
+    is_governed = bool(agent.config.flow or agent.config.rules)
+    mask, director = Masker(redact), _Director(run, run_tools, steer, is_governed)
     await agent.__aenter__()
     schemas = {tool.name: tool.parameters for tool in agent.tools}
     if not isinstance(run_tools, bool) and (unknown := set(run_tools) - schemas.keys()):
@@ -95,10 +96,15 @@ async def _enter(
 ) -> None:
     start = run.events[0]
     assert isinstance(start, covo.AgentStart)
-    options: dict[str, Any] = {"deps": deps, "history": run.history}
-    if start.session_id is not None:
-        await agent.import_session(start.session_id, records_at_start(run, schemas))
-        options = {"deps": deps, "session_id": start.session_id}
+    if start.entry in ("signal", "set_stage", "forget"):
+        raise covo.UsageError(
+            f"a run of {start.entry}() cannot be replayed: its arguments are not recorded. "
+            "The runs after it can."
+        )
+    options: dict[str, Any] = {"deps": deps, "history": run.history or None}
+    if start.session_id is not None or run.memory:  # a sub-agent's run may have only the second
+        options = {"deps": deps, "session_id": start.session_id or run.run_id}
+        await agent.import_session(options["session_id"], records_at_start(run, schemas))
     if start.entry == "replace_history":
         await agent.replace_history(options["session_id"], partial(_edit, run), deps=deps)
         return
@@ -129,12 +135,14 @@ class _Director(covo.BaseLifecycleHook[Any]):
 
     holds_updates = False
 
-    def __init__(self, run: RecordedRun, run_tools: bool | Collection[str], steer: bool) -> None:
+    def __init__(
+        self, run: RecordedRun, run_tools: bool | Collection[str], steer: bool, is_governed: bool
+    ) -> None:
         self.provider = DirectedProvider(run)
         self.events: list[covo.AgentEvent] = []
         self._run = run
         self._run_tools = run_tools
-        self._tools = RecordedTools(run)
+        self._tools = RecordedTools(run, as_data=is_governed)
         self._steps = self._turn = 0
         self._cancel_at = _steps_before_cancellation(run)
         inputs = _inputs_by_turn(run)
@@ -170,13 +178,15 @@ class _Director(covo.BaseLifecycleHook[Any]):
 
 
 def _inputs_by_turn(run: RecordedRun) -> dict[int, list[covo.Prompt]]:
-    """The user messages that were stored after each turn; those before the first are at 0."""
+    """The new user messages that were stored after each turn; those before the first are at 0."""
     inputs: dict[int, list[covo.Prompt]] = defaultdict(list)
-    turn = 0
+    turn = count = 0
     for event in run.events:
         turn += event.type == "turn_start"
         if isinstance(event, covo.HistoryAppend) and isinstance(event.message, covo.UserMessage):
-            inputs[turn].append(event.message.content)
+            count += 1
+            if count > run.undelivered:
+                inputs[turn].append(event.message.content)
     return inputs
 
 

@@ -17,10 +17,20 @@ from covo_fsm import (
     ToolExecutionStart,
     ToolResult,
     ToolSkipped,
+    UserMessage,
     call_notes,
 )
 from covo_fsm._support.json import loads
-from covo_fsm.sessions import CallRecord, HistoryRecord, OpenCall, Record, open_calls
+from covo_fsm.sessions import (
+    CallRecord,
+    HistoryRecord,
+    InboxRecord,
+    MemoryRecord,
+    OpenCall,
+    Record,
+    StageRecord,
+    open_calls,
+)
 from covo_fsm.tracing.playback import unmasked
 from covo_fsm.tracing.recorded_run import RecordedRun
 
@@ -28,7 +38,7 @@ Beginning = ToolExecutionStart | ToolSkipped | None
 
 
 def records_at_start(run: RecordedRun, schemas: Mapping[str, Any]) -> Iterator[Record]:
-    """The history, and each open call with its decision. A masked value gets a stand-in."""
+    """The whole session but for its `state`. A masked argument of a call gets a stand-in."""
 
     def valid(arguments: Any, name: str) -> Any:
         return unmasked(arguments, schemas.get(name, {}))
@@ -43,6 +53,11 @@ def records_at_start(run: RecordedRun, schemas: Mapping[str, Any]) -> Iterator[R
     yield HistoryRecord(tuple(history))
     start, (beginnings, results) = run.events[0], _first_of_each_call(run)
     assert isinstance(start, AgentStart)
+    if start.stage is not None:
+        yield StageRecord(start.stage)
+    yield MemoryRecord(dict(run.memory))
+    stored = (event.message for event in run.events if isinstance(event, HistoryAppend))
+    yield InboxRecord(tuple(m for m in stored if isinstance(m, UserMessage))[: run.undelivered])
     for call in open_calls(run.history):
         beginning, result = beginnings.get(call.id), results.get(call.id)
         if start.decisions is None and start.entry == "resume":
@@ -51,7 +66,8 @@ def records_at_start(run: RecordedRun, schemas: Mapping[str, Any]) -> Iterator[R
             decision = (start.decisions or {}).get(call.id)
         if isinstance(decision, Approve):
             decision = evolve(decision, arguments=valid(decision.arguments, call.name))
-        yield CallRecord(_as_it_stood(call.id, decision, beginning, result))
+        stood = _as_it_stood(call.id, decision, beginning, result)
+        yield CallRecord(evolve(stood, counted=run.counted.get(call.id, ())))
 
 
 def _first_of_each_call(run: RecordedRun) -> tuple[dict[str, Beginning], dict[str, ToolResult]]:

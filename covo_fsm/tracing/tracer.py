@@ -185,11 +185,22 @@ def _noted(event: AgentEvent) -> AgentEvent | Noted:
         if (call := _CALL.get()) and call.run_id == event.run_id:
             return Noted(event, {"call_id": call.call_id})
     elif (run := current_run()) and run.run_id == event.run_id:
-        state = {}
+        began = _carried_into(run)
         with suppress(TypeError, ValueError, RecursionError):  # the run reports bad state itself
-            state = {"state": json_copy(run.state)} if run.state else {}
-        return Noted(event, state, run.messages)
+            began |= {"state": json_copy(run.state)} if run.state else {}
+        return Noted(event, began, run.messages)
     return event
+
+
+def _carried_into(run: RunContext[Any]) -> dict[str, Any]:
+    """The fields of `RecordedRun` that no context shows."""
+    host = run._host
+    memory: dict[str, Any] = {}
+    for keeper in (host, *host.rulebooks):  # a sub-agent's rules are remembered by its caller
+        memory |= keeper.session.memory
+    counted = {id: call.counted for id, call in host.session.calls.items() if call.counted}
+    carried = {"memory": memory, "counted": counted, "undelivered": len(host.session.inbox)}
+    return {name: json_copy(value) for name, value in carried.items() if value}
 
 
 _tracers: "weakref.WeakSet[Tracer]" = weakref.WeakSet()

@@ -6,7 +6,7 @@ from tests.providers.mocks import delta, piece, streamed
 from tests.providers.servers import Server, reply
 
 TREE = """\
-agent_start prompt
+agent_start prompt stage=identify
   history_append user Verify ada@example.com with the verify tool, then refund order 7.
   turn_start #1
     message_start scripted
@@ -26,11 +26,11 @@ The tools of this stage: verify.
     tool_execution_start verify {"email":"ada@example.com"}
     tool_execution_end completed verify -> true
     history_append tool
-    stage_change
+    stage_change identify -> serve on=verify cause=tool
     tool_execution_start refund {"order":7}
     tool_execution_end completed refund -> Refunded.
     history_append tool
-    stage_change
+    stage_change serve -> done on=refund cause=tool
   turn_end completed
   turn_start #3
     message_start scripted
@@ -38,7 +38,7 @@ The tools of this stage: verify.
     message_end completed
     history_append assistant
   turn_end completed
-agent_end completed
+agent_end completed stage=done
 """
 
 

@@ -83,6 +83,7 @@ class Timeline:
                     "Run": event.run_id,
                     "Session": event.session_id,
                     "Entry": event.entry,
+                    "Began in": event.stage,
                 }
                 return self._enter("run", "run", facts | {"Parent run": event.parent_run_id})
             case covo.TurnStart():
@@ -119,6 +120,8 @@ class Timeline:
             case covo.TurnEnd():
                 return self._close(self._scopes.pop(), event, notes)
             case covo.AgentEnd():
+                if event.stage:
+                    self._scopes[0].facts["Ended in"] = label(event.stage)
                 if event.usage != covo.Usage():  # a loop of the user's own may give no total
                     self._usage = event.usage
                 if event.status == "completed" and self._answer:
@@ -133,6 +136,10 @@ class Timeline:
                 return self._reply
             case covo.HistoryReplace():
                 return self._instant("history replaced", f"{len(event.messages)} messages", notes)
+            case covo.StageChange():
+                span = self._instant(f"{event.source} → {event.dest}", event.trigger, notes)
+                span.facts = {"Trigger": label(event.trigger), "Cause": event.cause}
+                return span
             case covo.Custom(data=dict() as call) if event.name in (LLM_CALL, TOOL_CALL):
                 return self._recorded("message" if event.name == LLM_CALL else "tool", call, notes)
             case covo.Custom():
