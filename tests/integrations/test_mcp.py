@@ -28,6 +28,7 @@ from covo_fsm import (
 )
 from covo_fsm.integrations.mcp import Http, MCPConnectionError, MCPTools, Stdio
 from covo_fsm.policies import ToolPermissions
+from covo_fsm.rules import at_most
 from covo_fsm.testing import ScriptedProvider, call
 from tests.integrations import mcp_server
 from tests.providers.servers import closed_port
@@ -375,6 +376,14 @@ async def test_a_reply_that_cannot_come_is_an_error_and_no_wait(server, name, ar
             await agent.invoke_tool(name, arguments)
         assert not isinstance(caught.value, ToolTimeout)
         assert await echo(agent) == "hi"
+
+
+async def test_a_lost_call_counts_against_a_limit_and_a_refused_one_does_not(server):
+    refused = call("refuse", text="no")
+    model = ScriptedProvider([refused, call("die"), call("die"), "Done."])
+    async with Agent(model, extensions=[server()], rules=[at_most(1, ["refuse", "die"])]) as agent:
+        result = await agent.run("Go")
+    assert server.calls() == ["refuse", "die"] and "Refused by the rule" in result.messages[-2].text
 
 
 async def test_after_a_death_between_calls_the_next_ones_share_one_new_server(agent, server):

@@ -17,8 +17,9 @@ from covo_fsm import Agent, Approve, SessionBusy, StoreError, UsageError
 from covo_fsm.stores import PostgresStore, postgres, postgres_connection, postgres_pool
 from covo_fsm.testing import ScriptedProvider, call, check_store
 from tests.durable.crashes import RECOVERIES, Crashes, _wait_until_free
-from tests.durable.processes import Child, die, in_child, race
+from tests.durable.processes import FORK, PATIENCE, Child, die, in_child, race
 from tests.durable.support import Ledger, WatchedStore, results, shop
+from tests.flows import support as flows
 from tests.live.postgres import PASSWORD, pgbouncer, relay, running_postgres
 from tests.providers.servers import closed_port
 from tests.stores.test_version_1 import FIXTURES, HISTORY, RECORDS
@@ -41,8 +42,8 @@ def schema():
 def make_store(server, schema):
     made = []
 
-    def make(url=server.url, **options):
-        made.append(PostgresStore(url, **{"schema": schema, **options}))
+    def make(url=server.url, kind=PostgresStore, **options):
+        made.append(kind(url, **{"schema": schema, **options}))
         return made[-1]
 
     yield make
@@ -590,3 +591,34 @@ def test_bad_settings_are_refused_at_once(conninfo, options):
     with pytest.raises(UsageError, match=next(iter(options), "connection string")) as caught:
         PostgresStore(conninfo, **options)
     require_no_password(caught.value)
+
+
+def test_a_signal_from_another_process_waits_for_the_run_and_counts_once(make_store):
+    is_running, was_busy = FORK.Event(), FORK.Event()
+
+    class Watched(PostgresStore):
+        async def open(self, session_id):
+            try:
+                return await super().open(session_id)
+            except SessionBusy:
+                was_busy.set()
+                raise
+
+    class Holding:
+        async def before_tool_batch(self, context):
+            is_running.set()
+            assert await asyncio.to_thread(was_busy.wait, PATIENCE)
+
+    async def webhook():
+        assert is_running.wait(PATIENCE)
+        agent = flows.shop(flow=flows.checkout, store=make_store(kind=Watched))
+        result = await agent.signal("s", "paid", signal_id="evt-7")
+        return result.stage, flows.moves(agent)
+
+    with Child(webhook) as child:
+        agent = flows.shop(flow=flows.checkout, store=make_store(), hooks=[Holding()])
+        agent.model.queue += [flows.calls("verify pay")]
+        assert agent.run_sync("Go.", session_id="s").stage == "paying"
+        assert child.result() == ("done", [("done", "signal")])
+    agent.set_stage_sync("s", "paying")
+    assert in_child(webhook) == ("paying", [])
