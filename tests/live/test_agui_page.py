@@ -19,6 +19,10 @@ def send(tab, text):
     tab.click("#send")
 
 
+def expect_stage(tab, stage):
+    expect(tab.locator("#stages [aria-current=true]")).to_have_attribute("data-state", stage)
+
+
 @pytest.fixture
 def tab(page):  # noqa: F811
     expect.set_options(timeout=30_000)
@@ -30,20 +34,24 @@ def test_a_refund_is_approved_after_a_refresh(tab, tmp_path):
         tab.goto(address)
         send(tab, "Refund order A1")
         expect(tab.locator("#calls")).to_contain_text("euros: 80")
+        expect_stage(tab, "helping")
 
         tab.select_option("#user", "customer-2")
         expect(tab.locator("#send")).to_be_visible()
         expect(tab.locator("#messages")).to_be_empty()
         expect(tab.locator("#approval")).to_be_hidden()
+        expect_stage(tab, "welcome")
         tab.select_option("#user", "customer-1")
         expect(tab.locator("#approval")).to_be_visible()
 
         tab.reload()
         tab.get_by_role("button", name="Approve").click()
-        expect(tab.locator("[aria-current=true]")).to_have_text("agent_end")
+        expect(tab.locator("#loop [aria-current=true]")).to_have_text("agent_end")
         lines = tab.locator("#messages > div").all_inner_texts()
         assert lines[-2:] == ["✓ refund", "I have refunded 80 euros for order A1."]
+        expect_stage(tab, "refunded")
         tab.reload()
+        expect_stage(tab, "refunded")
         expect(tab.locator("#messages > div")).to_have_text(lines)
 
 
@@ -68,7 +76,9 @@ def test_a_reply_streams_on_across_a_refresh(tab, tmp_path):
         send(tab, "Hi")
         for then in (tab.reload, model.go.set):
             expect(tab.locator("#messages > div")).to_have_text(["Hi", "First half,"])
-            expect(tab.locator("[aria-current=true]")).to_have_attribute("data-state", "message")
+            expect(tab.locator("#loop [aria-current=true]")).to_have_attribute(
+                "data-state", "message"
+            )
             then()
         expect(tab.locator("#messages > div")).to_have_text(["Hi", "First half, second half."])
         assert model.requests == 1

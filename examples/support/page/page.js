@@ -21,6 +21,13 @@ function draw() {
   $("scroller").scrollTop = $("scroller").scrollHeight;
 }
 
+function light(panel, state) {
+  for (const box of panel.children) {
+    box.ariaCurrent = box.dataset.state === state;
+    box.offsetWidth; // applies the style now, so that the light has something to fade from
+  }
+}
+
 function notify(text, canRetry = false) {
   $("notice").hidden = !text;
   $("notice").firstChild.textContent = text;
@@ -40,10 +47,8 @@ const handlers = {
   },
   TOOL_CALL_RESULT: (event) => messages.push({ ...event, id: event.messageId, role: "tool" }),
   STATE_SNAPSHOT({ snapshot }) {
-    for (const box of document.querySelectorAll("[data-state]")) {
-      box.ariaCurrent = box.dataset.state === snapshot.machine;
-      box.offsetWidth; // applies the style now, so that the light has something to fade from
-    }
+    light($("stages"), snapshot.stage);
+    light($("loop"), snapshot.machine);
   },
   RUN_FINISHED({ outcome }) {
     interrupts = outcome.interrupts ?? [];
@@ -141,4 +146,11 @@ $("new").onclick = () => {
 
 localStorage.thread ??= crypto.randomUUID();
 $("user").value = localStorage.user ?? "customer-1";
+setBusy(true);
+const stages = await (await fetch("stages")).json();
+for (const [stage, exits] of Object.entries(stages)) {
+  const box = $("stages").appendChild(element("", stage));
+  box.dataset.state = stage;
+  box.append(...exits.map((exit) => element("exit", exit)));
+}
 open();
