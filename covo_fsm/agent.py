@@ -333,7 +333,8 @@ class Agent(Generic[Deps, Output]):
             rest["model"] = self.forced_model
         own = config_fields(**{n: rest.pop(n) for n in ("model", "settings", "store") if n in rest})
         config = await self._opener.open(self)
-        config = config.for_run(**own) if own else config
+        if own:
+            config = config.for_run(**own, asks_no_other_model=bool(self.forced_model))
         place = rest.pop("session_id", None), rest.pop("history", None)
         session = await take_session(config, *place, rest.pop("patience", 0))
         try:

@@ -66,6 +66,7 @@ class Config:
     # What one run has chosen, which wins over what a stage does.
     run_models: tuple[Provider, ...] = ()
     run_settings: ModelSettings | None = None
+    asks_no_other_model: bool = False  # not even in an aside, as under `forced_model`
 
     # In a stage of the flow. `tools` still has those of all stages.
     stage: Stage | None = None

@@ -89,7 +89,7 @@ class Governor:
     def _key(self, rule: Rule, tool: Tool, call: ToolCall) -> str:
         if isinstance(rule.same, str) and not self.config.middleware:  # which may change it
             with suppress(InvalidArguments, UsageError):
-                return key_of(tool.parse(tool.defaults | call.arguments)[1].get(rule.same))
+                return key_of(tool.value_of(rule.same, call.arguments))
         return ANY_KEY
 
     def owed(self, offered: Sequence[ToolSpec]) -> list[Rule]:

@@ -59,7 +59,7 @@ class ModelCalls:
         self, config: Config, request: ModelRequest, models: Sequence[Provider]
     ) -> Attempt:
         """The last attempt at a hook's own request."""
-        own = self._run.model
+        own, models = self._run.model, () if config.asks_no_other_model else models
         try:
             return await self._ask(config, models or self._in_order(config), Requests(request))
         finally:

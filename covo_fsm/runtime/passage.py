@@ -114,7 +114,7 @@ class Passage:
         tool = self._execution.tool
 
         def value_of(name: str) -> object:
-            return values[name] if name in values else tool.parse(data)[1].get(name)
+            return values[name] if name in values else tool.value_of(name, data)
 
         self._arguments = data
         for keeper, case in self._cases.items():

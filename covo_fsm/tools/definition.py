@@ -166,6 +166,11 @@ class Tool(Generic[P, R]):
         except Invalid as error:
             raise InvalidArguments(f"Invalid arguments for {self.name}: {error}") from None
 
+    def value_of(self, name: str, arguments: Mapping[str, Any]) -> Any:
+        """What the function would get for one argument of a call. Or `InvalidArguments`."""
+        data, values = self.parse(self.defaults | dict(arguments))
+        return values[name] if name in values else data.get(name)  # it may be an alias
+
     def bind(self, values: dict[str, Any], context: ToolContext[Any]) -> Callable[[], Any]:
         """The call of the function with parsed arguments."""
         func: Any = self.func

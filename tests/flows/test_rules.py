@@ -5,9 +5,11 @@ import json
 from datetime import datetime
 from decimal import Decimal
 from types import SimpleNamespace
+from typing import Annotated
 
 import pytest
 from attrs import evolve
+from pydantic import Field
 
 from covo_fsm import (
     Agent,
@@ -94,6 +96,15 @@ async def test_same_compares_values_and_not_their_spelling(hint, first, again, o
     agent = shop(tools="", more=[pay], rules=[at_most(1, pay, same="order")])
     result = await agent.play([call("pay", order=each) for each in (first, again, other)])
     assert [m.is_error for m in result.messages if m.role == "tool"] == [False, True, False]
+
+
+async def test_same_may_name_an_alias():
+    def pay(order: Annotated[int, Field(alias="orderId")]):
+        return "paid"
+
+    agent = shop(tools="", more=[pay], rules=[at_most(1, pay, same="orderId")])
+    await agent.play([call("pay", orderId=each) for each in (1, 2, 1)])
+    assert skips(agent) == [("pay", "denied")]
 
 
 async def test_a_default_is_the_same_as_its_value():

@@ -166,3 +166,13 @@ async def test_a_hook_can_ask_the_model_while_a_call_waits_for_approval(phase):
     assert (await agent.resume("s", {pending.id: Approve()})).output == "done"
     assert titles == ["A refund"] * 3
     check_trace(events)
+
+
+async def test_a_forced_model_also_takes_the_asides_that_name_their_own():
+    async def ask(context):
+        await context.ask_model([UserMessage("Title?")], models=[own])
+
+    own, forced = ScriptedProvider([]), ScriptedProvider(["A title", "ok"])
+    agent = Agent(hooks=[SimpleNamespace(before_turn=ask)])
+    agent.forced_model = forced
+    assert (await agent.run("Go.")).output == "ok" and own.requests == []
