@@ -19,7 +19,7 @@ class Slots:
     async def take(self) -> None:
         """Wait for a slot."""
         with self._lock:
-            if self._taken < self._size():
+            if not self._taken or self._taken < self._size():  # the size may take a system call
                 self._taken += 1
                 return
             turn: Future[None] = Future()

@@ -14,7 +14,7 @@ from transitions.extensions import asyncio as library
 
 from covo_fsm.errors import IllegalTransition
 from covo_fsm.machine.events import EVENT_CLASSES
-from covo_fsm.machine.ordered import OrderedEvent, OrderedMachine, OrderedTransition
+from covo_fsm.machine.ordered import DONE, OrderedEvent, OrderedMachine, OrderedTransition
 from covo_fsm.machine.position import Position
 from covo_fsm.machine.table import SCOPES, TABLE, Phase, Row
 
@@ -132,11 +132,20 @@ class _Machine(OrderedMachine):
     event_cls = Trigger
     transition_cls = Edge
 
-    async def _call_in_order(self, funcs: Iterable[Any], event_data: Any) -> None:
-        for func in funcs:
+    def callbacks(self, funcs: Any, event_data: Any) -> Any:
+        """Call them in order. Most have nothing to wait for, and then this needs no coroutine."""
+        if not funcs:
+            return DONE
+        rest = iter(funcs)
+        for func in rest:
             step = STEPS.get(func)
             if waiting := step(event_data) if step else self.callback(func, event_data):
-                await waiting
+                return self._after(waiting, list(rest), event_data)
+        return DONE
+
+    async def _after(self, waiting: Awaitable[None], funcs: list[Any], event_data: Any) -> None:
+        await waiting
+        await self.callbacks(funcs, event_data)
 
 
 def _build() -> library.AsyncMachine:

@@ -17,11 +17,19 @@ class _Done:
     __await__ = staticmethod(().__iter__)
 
 
-_DONE: Any = _Done()
+DONE: Any = _Done()
 
 
 class OrderedTransition(library.AsyncTransition):
-    """As the stock one, which also logs each move at INFO."""
+    """Checks its conditions in order, up to the first that is false, and does not log its move."""
+
+    async def _eval_conditions(self, event_data: Any) -> bool:  # type: ignore[override]
+        conditions: Any = self.conditions
+        for condition in conditions:
+            verdict = condition.check(event_data)
+            if verdict is False or (verdict is not True and not await verdict):
+                return False
+        return True
 
     async def _change_state(self, event_data: Any) -> None:  # type: ignore[override]
         machine = event_data.machine
@@ -63,20 +71,11 @@ class OrderedMachine(library.AsyncMachine):
 
     def cancel_running_transitions(self, model: object, msg: str | None = None) -> Any:
         """Cancel none: the calls of one turn take their edges side by side."""
-        return _DONE
-
-    @staticmethod
-    async def await_all(callables: Iterable[Callable[[], Any]]) -> list[Any]:
-        """Check conditions in order, up to the first that is false."""
-        for check in callables:
-            verdict = check()
-            if verdict is False or (verdict is not True and not await verdict):
-                return [False]
-        return []
+        return DONE
 
     def callbacks(self, funcs: Any, event_data: Any) -> Any:
         """Call them in order."""
-        return self._call_in_order(funcs, event_data) if funcs else _DONE
+        return self._call_in_order(funcs, event_data) if funcs else DONE
 
     async def _call_in_order(self, funcs: Iterable[Any], event_data: Any) -> None:
         for func in funcs:

@@ -43,7 +43,7 @@ class _Connector(aiohttp.TCPConnector):
             _keep_alive(transport.get_extra_info("socket"))
 
         def keep_or_close() -> None:
-            if len(idle) < most_requests() // 2:
+            if not idle or len(idle) < most_requests() // 2:
                 idle.add(protocol)
             else:
                 transport.close()

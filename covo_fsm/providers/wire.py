@@ -53,6 +53,7 @@ class Wire:
         self._described = f"{model} ({self.name} {address})"
         self._cache_key = f"{self.origin} {hash(vendor)}"
         self._warned_of: set[str] = set()
+        self._taken_as_it_is: object = None  # the latest settings that needed no change
 
     def path(self) -> tuple[str, str]:
         """The path under the address, and the query."""
@@ -67,17 +68,24 @@ class Wire:
 
     def body(self, request: ModelRequest) -> bytes:
         """The request as JSON, in the model's terms, with the user's `extra` merged in."""
+        if request.settings is not self._taken_as_it_is:
+            request = self._in_its_terms(request)
+        fields, extra = present(self.fields(_with_turns_to_go_on(request))), request.settings.extra
+        return dumps(merged(fields, extra) if extra else fields)
+
+    def _in_its_terms(self, request: ModelRequest) -> ModelRequest:
         settings = request.settings
         changed, left_out = changes(settings, self.family)
         if changed:
             request = evolve(request, settings=evolve(settings, **changed))
+        else:
+            self._taken_as_it_is = settings
         left_out += [name for name in self.lacks if getattr(request.settings, name) is not None]
         for name in left_out:
             if name not in self._warned_of:
                 self._warned_of.add(name)
                 log.warning(LEFT_OUT, self.model, self.name, name, getattr(settings, name))
-        fields = present(self.fields(_with_turns_to_go_on(request)))
-        return dumps(merged(fields, settings.extra) if settings.extra else fields)
+        return request
 
     def fields(self, request: ModelRequest) -> dict[str, Any]:
         """The fields of the request. Those that are `None` are not sent."""
@@ -131,13 +139,14 @@ def _with_turns_to_go_on(request: ModelRequest) -> ModelRequest:
 
     It stays in later requests, as caches and signed thinking depend on what came before.
     """
+    kinds = [*map(type, request.messages), AssistantMessage]
+    if (AssistantMessage, AssistantMessage) not in pairwise(kinds):  # as nearly always
+        return request
     places = [
         place
         for place, (message, following) in enumerate(pairwise((*request.messages, NEXT_REPLY)), 1)
         if message.role == following.role == "assistant" and not message.unfinished
     ]
-    if not places:
-        return request
     messages = list(request.messages)
     for place in reversed(places):
         messages.insert(place, GO_ON)
@@ -184,6 +193,8 @@ def prompt(content: bytes) -> bytes:
 def prompts_joined(items: list[bytes], text_type: str) -> list[bytes]:
     """OpenAI's messages, with neighbouring ones of the user's as one: some servers want turns."""
     first_bytes = bytes(map(itemgetter(0), items))
+    if b"  " not in first_bytes:
+        return items
     for run in reversed(list(re.finditer(b"  +", first_bytes))):
         contents = [item[len(PROMPT) : -1] for item in items[run.start() : run.end()]]
         if all(content.startswith(b'"') for content in contents):

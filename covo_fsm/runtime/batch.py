@@ -119,6 +119,8 @@ def calls_that_wait(
 
 
 def _waves(calls: Sequence[ToolCall], config: Config, footprints: Footprints) -> list[list[str]]:
+    if len(calls) == 1:
+        return [[calls[0].id]]
     waves: list[list[str]] = []
     last_may_overlap, together = False, None
     for call in calls:
