@@ -21,15 +21,7 @@ DONE: Any = _Done()
 
 
 class OrderedTransition(library.AsyncTransition):
-    """Checks its conditions in order, up to the first that is false, and does not log its move."""
-
-    async def _eval_conditions(self, event_data: Any) -> bool:  # type: ignore[override]
-        conditions: Any = self.conditions
-        for condition in conditions:
-            verdict = condition.check(event_data)
-            if verdict is False or (verdict is not True and not await verdict):
-                return False
-        return True
+    """As the stock one, which also logs each move at INFO."""
 
     async def _change_state(self, event_data: Any) -> None:  # type: ignore[override]
         machine = event_data.machine
@@ -72,6 +64,15 @@ class OrderedMachine(library.AsyncMachine):
     def cancel_running_transitions(self, model: object, msg: str | None = None) -> Any:
         """Cancel none: the calls of one turn take their edges side by side."""
         return DONE
+
+    @staticmethod
+    async def await_all(callables: Iterable[Callable[[], Any]]) -> list[Any]:
+        """Check conditions in order, up to the first that is false."""
+        for check in callables:
+            verdict = check()
+            if verdict is False or (verdict is not True and not await verdict):
+                return [False]
+        return []
 
     def callbacks(self, funcs: Any, event_data: Any) -> Any:
         """Call them in order."""

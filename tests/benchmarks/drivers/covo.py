@@ -1,6 +1,8 @@
 """covo-fsm through its public API, with default settings.
 
-Options: `hooks` adds ten hooks that override every phase; `tracer` subscribes a Tracer.
+Options: `hooks` adds ten hooks that override every phase; `tracer` subscribes a Tracer; `flow`
+adds 20 stages and 20 rules about other tools. With `flow=each`, each call also moves the flow, and
+is counted by one rule and remembered by another.
 """
 
 from contextlib import asynccontextmanager
@@ -32,6 +34,22 @@ def idle_hook():
     return type("Idle", (BaseLifecycleHook,), dict.fromkeys(phases, nothing))()
 
 
+def governed(add, each_call):
+    from covo_fsm import Flow, tool
+    from covo_fsm.rules import at_most, only
+
+    flow, steps = Flow(), [tool(add, name=f"step{n}") for n in range(20)]
+    for n, step in enumerate(steps):
+        flow.stage(f"s{n}")
+        flow.edge(f"s{n}", f"s{(n + 1) % 20}", on=add if each_call else step, unknown="stay")
+    if not each_call:
+        return {"flow": flow, "tools": [add], "rules": [at_most(1, s, same="a") for s in steps]}
+    flow.stage("other", tools=steps)
+    flow.edge("s0", "other", signal="leave")
+    rules = [at_most(1000, add), only(steps[0], after=add, same="a")]
+    return {"flow": flow, "rules": [*rules, *(at_most(1, step) for step in steps[2:])]}
+
+
 @asynccontextmanager
 async def open_agent(job):
     async def add(a: int, b: int) -> str:
@@ -57,7 +75,8 @@ async def open_agent(job):
         model = OpenAIChat(job.script.model, base_url=job.base_url, api_key="unused")
     hooks = [idle_hook() for _ in range(10 * ("hooks" in job.options))]
     turns = job.script.turns + 2
-    async with Agent(model, tools=[add], hooks=hooks, store=store, max_turns=turns) as agent:
+    parts = governed(add, job.options["flow"]) if "flow" in job.options else {"tools": [add]}
+    async with Agent(model, hooks=hooks, store=store, max_turns=turns, **parts) as agent:
         if "tracer" in job.options:
             from covo_fsm.tracing import Tracer
 
