@@ -5,6 +5,7 @@ from dataclasses import fields, is_dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
 from enum import Enum
+from hashlib import sha256
 from typing import Any
 
 import attrs
@@ -17,8 +18,6 @@ ANY_KEY = "*"  # of a call whose key is not known, and which therefore counts fo
 
 def key_of(value: object) -> str:
     """A hash, so that a key is short, and the value itself is never stored."""
-    from hashlib import sha256
-
     return sha256(ascii(_canonical(value)).encode()).hexdigest()[:32]
 
 

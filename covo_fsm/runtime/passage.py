@@ -1,13 +1,13 @@
 """One call's way past the flow and the rules: judged, counted, and at last remembered."""
 
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from covo_fsm._support.json import json_copy
 from covo_fsm.errors import ApprovalRequired, Deny, InvalidArguments, UsageError
-from covo_fsm.hooks.chain import Pair, run_guards
+from covo_fsm.hooks.chain import Hook, Pair, run_guards
 from covo_fsm.hooks.contexts import ToolContext
 from covo_fsm.hooks.host import Host
 from covo_fsm.messages import ToolResult
@@ -19,6 +19,7 @@ from covo_fsm.runtime.outcomes import outcome_of
 from covo_fsm.sessions.records import MemoryRecord, Record
 from covo_fsm.tools.execution import Arguments, Execution
 
+T = TypeVar("T")
 News = Callable[[], Sequence[Record]]
 
 
@@ -87,8 +88,15 @@ class Passage:
         """Become part of a valid call's guards."""
         self._execution = execution
         self.context._passage = self
-        execution.guard_with(FIRST, LAST)
-        execution.before_function = self._judge_again
+        if self._cases or execution.guards or self._edge_guards():
+            execution.guard_with(FIRST, LAST)
+        if self._cases:
+            execution.before_function = self._judge_again
+
+    def _edge_guards(self) -> list[Hook]:
+        leaving = self.graph.leaving.get(self.context.stage or "", {}) if self.graph else {}
+        guards = [guard for edge in leaving.get(self.context.name, ()) for guard in edge.guard]
+        return [guard for place, guard in enumerate(guards) if guard not in guards[:place]]
 
     async def judge(self) -> None:
         """Ask the rules, and then the guards of the edges. Any `question` is left for later."""
@@ -100,10 +108,7 @@ class Passage:
         asks = await self._ask_rules(execution.shown, execution.values, not is_under_way)
         if asks and not context.approved:
             self.question = ApprovalRequired(f"{asks[0].name}: {asks[0].reason}")
-        if self.graph is None or context.stage is None or is_under_way:
-            return
-        edges = self.graph.leaving[context.stage].get(context.name, ())
-        for guard in dict.fromkeys(guard for edge in edges for guard in edge.guard):
+        for guard in () if is_under_way else self._edge_guards():
             try:
                 await run_guards([Pair("flow", (guard,), ())], context, [])
             except ApprovalRequired as question:
@@ -118,8 +123,8 @@ class Passage:
 
         self._arguments = data
         for keeper, case in self._cases.items():
-            with self._failing(keeper):
-                await case.judge(Call(tool.name, json_copy(data)), value_of, may_refuse)
+            call = Call(tool.name, json_copy(data))
+            await self._heard_by(keeper, case.judge(call, value_of, may_refuse))
         return [rule for case in self._cases.values() for rule in case.asks]
 
     async def _judge_again(self, data: Arguments, values: Arguments) -> None:
@@ -174,8 +179,7 @@ class Passage:
         for keeper, case in self._cases.items():
             name = self.context.name
             call = None if arguments is None else Call(name, json_copy(arguments), result)
-            with self._failing(keeper):
-                self._news[keeper] = await case.at_end(call, outcome)
+            self._news[keeper] = await self._heard_by(keeper, case.at_end(call, outcome))
 
     def _read_arguments(self) -> Arguments | None:
         if tool := self._governor.config.tools.get(self.context.name):
@@ -196,11 +200,10 @@ class Passage:
                 kept = await keeper.as_stored(stored) if case.keeps_result else stored
                 await keeper.remember(partial(self.news, kept, keeper))
 
-    @contextmanager
-    def _failing(self, keeper: Host) -> Iterator[None]:
+    async def _heard_by(self, keeper: Host, work: Awaitable[T]) -> T:
         """A sub-agent's failure is only a result to its caller, who must hear of a faulty rule."""
         try:
-            yield
+            return await work
         except Exception as error:
             if keeper is not self._host and not isinstance(error, Deny):
                 _stop(keeper, error)
