@@ -347,8 +347,14 @@ class Agent(Generic[Deps, Output]):
     # Sessions
 
     async def session(self, session_id: str) -> SessionView:
-        """A session's messages, state and pending calls, all as of one moment."""
-        return (await Session.read(self.store, session_id)).view()
+        """A session's messages, state, stage and pending calls, all as of one moment."""
+        return (await self._read(session_id)).view()
+
+    async def _read(self, session_id: str) -> Session:
+        session = await Session.read(self.store, session_id)
+        if self.config.flow and session.stage is None:
+            session.begin_in(self.config.flow.graph.initial)
+        return session
 
     async def history(self, session_id: str) -> list[Message]:
         """A session's messages, in the order stored. An unknown session has none."""
@@ -361,7 +367,7 @@ class Agent(Generic[Deps, Output]):
     async def snapshots(self, session_id: str, *, deps: Deps | None = None) -> list[Custom]:
         """What the extensions tell a new listener of a session, as it is stored."""
         config = await self._opener.open(self)
-        session = await Session.read(self.store, session_id)
+        session = await self._read(session_id)
         return config.snapshots(RunContext(Host(session, deps, id(self._runs))))
 
     async def sessions(self) -> list[str]:

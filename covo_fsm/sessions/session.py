@@ -275,7 +275,7 @@ class Session:
             now = self._snapshot(), *self._inbox_and_limits(limits)
             lines = list(map(encode, self._restated(history, *now)))
             await self._journal.append(lines, checkpoint=True)
-            self._stored = now
+            self._stored, self._first = now, []
 
     def records(self) -> list[Record]:
         """The fewest records that add up to this session."""

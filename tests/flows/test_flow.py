@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
@@ -148,6 +149,13 @@ async def test_an_approved_call_is_judged_in_the_stage_that_it_finds():
     assert agent.ran == ["verify"] and skips(agent)[-1] == ("pay", "denied")
 
 
+async def test_a_run_with_no_session_keeps_its_stage_when_it_pauses():
+    hook = SimpleNamespace(after_agent_run=lambda context: context.state.update(noted=True))
+    agent = shop(flow=checkout, asking="pay", hooks=[hook])
+    result = await agent.play(calls("verify pay"), session_id=None)
+    assert (await agent.session(result.session_id)).stage == "quoted"
+
+
 async def crashed(**options):
     """An agent on a copy of a session that was made while `pay` ran."""
 
@@ -232,7 +240,8 @@ async def test_a_signal_waits_for_a_busy_session():
 async def test_sessions_outlive_changes_to_the_flow():
     store, other = MemoryStore(), Flow()
     await shop(store=store).play()
-    assert (await shop(flow=checkout, store=store).play()).stage == "identify"
+    agent = shop(flow=checkout, store=store)
+    assert (await agent.session("s")).stage == (await agent.play()).stage == "identify"
     other.stage("new")
     agent = Agent(replying(), flow=other, store=store)
     with pytest.raises(UsageError, match=r"'identify'.*set_stage"):
