@@ -15,7 +15,7 @@ COMMANDS = {
     "run": "run an agent on a prompt, and print its events",
     "check": "check a trace of events against the table",
     "demo": "run a small flow that refuses an illegal call",
-    "diagram": "draw the machine, an agent's hooks on it, or a trace",
+    "diagram": "draw an agent's flow and rules, the engine's loop, or a trace",
     "traces": "list, show, export and prune recorded runs",
 }
 

@@ -36,6 +36,7 @@ SUFFIXES: dict[str, Format] = {
     ".svg": "svg",
     ".png": "png",
 }
+MARKDOWN = (".md", ".markdown", ".mdown", ".mkd", ".mdx", ".qmd", ".rmd")
 
 
 @frozen
@@ -77,16 +78,22 @@ class Diagram:
             files.replace(path, self.render(format))
         return stale
 
-    def inject(self, path: File, format: Format | None = None, *, check: bool = False) -> bool:
-        """Fill the marked block of a Markdown file, and return whether it was stale.
+    def inject(
+        self, path: File, format: Format | None = None, *, block: str = "", check: bool = False
+    ) -> bool:
+        """Fill a marked block of a Markdown file, and return whether it was stale.
 
-        The format is Mermaid by default, or DOT. With `check`, nothing is written.
+        The format is Mermaid by default, or DOT. `block` is the name in the marker, if it has one.
+        With `check`, nothing is written.
         """
         path, format = Path(path), format or "mermaid"
         if format not in ("mermaid", "dot"):
             raise UsageError(f"a Markdown block holds mermaid or dot, not {format}")
+        if path.suffix.lower() not in MARKDOWN:
+            raise UsageError(f"{path} is not Markdown, whose names end in {', '.join(MARKDOWN)}")
         old = files.read(path)
-        new = files.with_block(old, f"```{format}\n{self.render(format).decode()}```", str(path))
+        code = f"```{format}\n{self.render(format).decode()}```"
+        new = files.with_block(old, block, code, str(path))
         if new != old and not check:
             files.replace(path, new)
         return new != old
@@ -150,9 +157,16 @@ def state_diagram(
     return Diagram(state_mermaid(graph), state_dot(graph))
 
 
-def sequence_diagram(trace: Trace, *, view: View = "compact") -> Diagram:
-    """A trace's events in order, as arrows between the agent, its model and its tools."""
-    rows = build_rows(_is_full(view), _moves(trace))
+def sequence_diagram(
+    trace: Trace, *, view: View = "compact", agent: Agent[Any, Any] | None = None
+) -> Diagram:
+    """A trace's events in order, between the user, the approver, the agents, models and tools.
+
+    A sub-agent has a lane if its own events are in the trace, or if its caller is given as `agent`.
+    """
+    tools = agent.reachable_tools_sync() if agent else ()
+    subagents = {tool.name for tool in tools if tool.agent is not None}
+    rows = build_rows(_is_full(view), _moves(trace), subagents)
     return Diagram(sequence_mermaid(rows), sequence_dot(rows))
 
 

@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from covo_fsm.diagrams.chart import Chart, Link, Node
 from covo_fsm.diagrams.graph import SCOPES, Arrow, Box, Graph, Line
-from covo_fsm.diagrams.sequence import LANES, Row
+from covo_fsm.diagrams.sequence import Row, lanes_of
 
 INK, FAINT, TAKEN = "#1f2937", "#6b7280", "#15803d"
 COLOURS = {"when": FAINT, "guard": "#9a3412", "part": "#7e22ce", "callback": "#1d4ed8"}
@@ -26,6 +26,12 @@ NOTE = 'border="1" cellpadding="4" bgcolor="#fffdf3" color="#c9c2a4"'
 SCOPE_FILLS = ("#f5f7fb", "#e7edf6")
 FONT = 'fontname="Helvetica"'
 TABLE = '<table border="0" cellspacing="0" cellpadding="3">'
+ROW_FILLS = {"note": SCOPE_FILLS[1], "stage": "#fde68a", "denial": "#fee2e2"}
+ROW_LINKS = {
+    "call": f'color="{INK}"',
+    "answer": f'color="{INK}", style=dashed',
+    "denial": f'color="{COLOURS["refusal"]}", arrowhead=tee, arrowsize=1.2',
+}
 ROW_HEIGHT, CHARACTER_WIDTH = 30, 6.7  # in points, for 11-point Courier
 
 
@@ -143,34 +149,46 @@ def flow_dot(chart: Chart) -> str:
     return _document("flow", "ranksep=0.3, nodesep=0.45", *lines)
 
 
+def _places(lanes: list[str], rows: Sequence[Row]) -> dict[str, float]:
+    """Each lane stands far enough from those before it for the text between them."""
+    x = {lanes[0]: 0.0}
+    for before, lane in pairwise(lanes):
+        lengths = [(before, len(before) + len(lane))]
+        for row in rows:
+            for near, far in ((row.source, row.dest), (row.dest, row.source)):
+                if far == lane and near in x:
+                    lengths.append((near, len(row.text)))
+        x[lane] = max(x[other] + CHARACTER_WIDTH * length + 24 for other, length in lengths)
+    return x
+
+
 def sequence_dot(rows: Sequence[Row]) -> str:
     """Graphviz has no layout for a sequence, so every node is given its place."""
-    x = {LANES[0]: 0.0}
-    for left, right in pairwise(LANES):
-        lengths = [len(row.text) for row in rows if {row.source, row.dest} <= {left, right}]
-        x[right] = x[left] + CHARACTER_WIDTH * max([12, *lengths]) + 24
+    lanes = lanes_of(rows)
+    x = _places(lanes, rows)
     lines = ['node [shape=point, width=0, color=none, label="", fontname="Courier"]']
-    for lane in LANES:
+    for n, lane in enumerate(lanes):
         lines += [
-            f'{lane} [pos="{x[lane]:.0f},0", shape=box, style="rounded,filled", width=1, '
-            f'color="{INK}", fillcolor="{SCOPE_FILLS[-1]}", {FONT}, fontsize=14, label="{lane}"]',
-            f'{lane}_foot [pos="{x[lane]:.0f},{-ROW_HEIGHT * (len(rows) + 1.5):.0f}"]',
-            f'{lane} -> {lane}_foot [dir=none, color="#b6c2d2"]',
+            f'lane{n} [pos="{x[lane]:.0f},0", shape=box, style="rounded,filled", width=1, '
+            f'color="{INK}", fillcolor="{SCOPE_FILLS[-1]}", {FONT}, fontsize=14, '
+            f"label=<{_text(lane)}>]",
+            f'foot{n} [pos="{x[lane]:.0f},{-ROW_HEIGHT * (len(rows) + 1.5):.0f}"]',
+            f'lane{n} -> foot{n} [dir=none, color="#b6c2d2"]',
         ]
     for n, row in enumerate(rows):
         y = -ROW_HEIGHT * (n + 1.5)
-        label = f'id="row__{n}", shape=box, margin="0.05,0.02", height=0, label=<{_text(row.text)}>'
-        if row.source == row.dest:
-            place = f'pos="{x[row.source]:.0f},{y + 5:.0f}"'
-            lines.append(f'text{n} [{place}, style=filled, fillcolor="{SCOPE_FILLS[1]}", {label}]')
-            continue
         middle = (x[row.source] + x[row.dest]) / 2
-        lines += [
-            f'text{n} [pos="{middle:.0f},{y + 10:.0f}", {label}]',
-            f'from{n} [pos="{x[row.source]:.0f},{y:.0f}"]',
-            f'to{n} [pos="{x[row.dest]:.0f},{y:.0f}"]',
-            f'from{n} -> to{n} [color="{INK}"{", style=dashed" if row.is_answer else ""}]',
-        ]
+        lines.append(
+            f'text{n} [pos="{middle:.0f},{y + 11:.0f}", id="row__{n}", shape=box, style=filled, '
+            f'fillcolor="{ROW_FILLS.get(row.kind, "white")}", margin="0.05,0.02", height=0, '
+            f"label=<{_text(row.text)}>]"
+        )
+        if row.source != row.dest:
+            lines += [
+                f'from{n} [pos="{x[row.source]:.0f},{y:.0f}"]',
+                f'to{n} [pos="{x[row.dest]:.0f},{y:.0f}"]',
+                f"from{n} -> to{n} [{ROW_LINKS[row.kind]}]",
+            ]
     return _document("sequence", "layout=nop, splines=false, outputorder=edgesfirst", *lines)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from covo_fsm.diagrams.chart import Chart, Node
 from covo_fsm.diagrams.graph import SCOPES, Arrow, Box, Graph, Line
-from covo_fsm.diagrams.sequence import LANES, Row
+from covo_fsm.diagrams.sequence import Row, lanes_of
 
 # Labels are read as Mermaid, then Markdown, then HTML, so only what is inert in all three stays
 # as it is. Even in quotes, "direction LR" is a statement and "www." starts a link.
@@ -22,6 +22,8 @@ CLASSES = {
     "current": "fill:#f59e0b66,stroke:#d97706,stroke-width:3px",
 }
 LINK_STYLES = {"handoff": "stroke:#a855f7", "signal": "stroke:#0ea5c6", "unknown": "stroke:#888"}
+ROW_LINKS = {"call": "->>", "answer": "-->>", "denial": "-x"}
+ROW_FILLS = {"denial": "rgba(239, 68, 68, 0.2)", "stage": "rgba(245, 158, 11, 0.3)"}
 SHAPES = {"start": "(({}))", "agent": "[[{}]]", "note": "[{}]"}
 FLOWCHART = '%%{init: {"flowchart": {"wrappingWidth": 600}}}%%\n'
 
@@ -106,14 +108,15 @@ def flow_mermaid(chart: Chart) -> str:
 
 def sequence_mermaid(rows: Sequence[Row]) -> str:
     """A `sequenceDiagram`."""
-    lines = [f"participant {lane}" for lane in LANES]
-    for row in rows:
-        if row.source == row.dest:
-            lines.append(f"Note over {row.source}: {_text(row.text)}")
+    ids = {lane: f"lane{number}" for number, lane in enumerate(lanes_of(rows))}
+    lines = [f"participant {id} as {_text(lane)}" for lane, id in ids.items()]
+    for source, dest, kind, text in rows:
+        if source == dest:
+            line = f"Note over {ids[source]}: {_text(text)}"
         else:
-            link = "-->>" if row.is_answer else "->>"
-            lines.append(f"{row.source}{link}{row.dest}: {_text(row.text)}")
-    settings = '%%{init: {"sequence": {"noteMargin": 16, "mirrorActors": false}}}%%\n'
+            line = f"{ids[source]}{ROW_LINKS[kind]}{ids[dest]}: {_text(text)}"
+        lines += [f"rect {ROW_FILLS[kind]}", line, "end"] if kind in ROW_FILLS else [line]
+    settings = '%%{init: {"sequence": {"noteMargin": 16}}}%%\n'
     return settings + _document("sequenceDiagram", lines)
 
 

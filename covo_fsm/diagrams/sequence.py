@@ -3,22 +3,19 @@
 It holds names and outcomes, but no prompt, argument, result or error text: diagrams get committed.
 """
 
-from collections.abc import Iterable
-from typing import NamedTuple
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
 
 from covo_fsm.diagrams.graph import ASIDES, Move, counted, shown
+from covo_fsm.diagrams.tally import TOP, UNNAMED, Callers
 from covo_fsm.errors import UsageError
 from covo_fsm.machine import events as e
+from covo_fsm.result import Approve
 
-LANES = ("model", "agent", "tools")
-ROUTES = {
-    "message_start": ("agent", "model"),
-    "message_update": ("model", "agent"),
-    "message_end": ("model", "agent"),
-    "tool_execution_start": ("agent", "tools"),
-    "tool_execution_update": ("tools", "agent"),
-    "tool_execution_end": ("tools", "agent"),
-}
+Kind = Literal["call", "answer", "denial", "note", "stage"]
+LANES = ("user", "approver", "model", "agent", "tools")
+RULE = re.compile(r"Refused by the rule (.+?)\. ", re.DOTALL)
 # Mermaid refuses more than 50,000 characters by default.
 MOST_ROWS = 300
 
@@ -28,20 +25,27 @@ class Row(NamedTuple):
 
     source: str
     dest: str
+    kind: Kind
     text: str
 
-    @property
-    def is_answer(self) -> bool:
-        """Whether it comes back to the agent."""
-        return self.source != "agent"
+
+def lanes_of(rows: Sequence[Row]) -> list[str]:
+    """The lanes that are used, from left to right."""
+    used = dict.fromkeys(lane for row in rows for lane in (row.source, row.dest))
+    return [lane for lane in LANES if lane in used] + [lane for lane in used if lane not in LANES]
 
 
-def build_rows(full: bool, moves: Iterable[Move]) -> tuple[Row, ...]:
-    """A row for each event. The updates of one message, or one call, share a row."""
+def build_rows(full: bool, moves: Iterable[Move], subagents: Collection[str]) -> tuple[Row, ...]:
+    """A row for each event. The updates of one message, or one call, share a row.
+
+    `subagents` are tools that get a lane, as do those that start a run in the trace.
+    """
+    callers = Callers()
     firsts: list[e.AgentEvent] = []
     counts: list[int] = []
     updating: dict[tuple[str, str | None], int] = {}
     for event, _, _ in moves:
+        callers.see(event)
         if event.type in ASIDES and not full:
             continue
         of_call = isinstance(event, e.ToolExecutionUpdate | e.ToolExecutionEnd)
@@ -55,18 +59,58 @@ def build_rows(full: bool, moves: Iterable[Move]) -> tuple[Row, ...]:
         if len(firsts) == MOST_ROWS:
             raise UsageError(
                 f"a sequence diagram holds at most {MOST_ROWS} rows; "
-                "draw fewer runs, or mark the trace on the state diagram"
+                "draw fewer runs, or mark the trace on the flow or the loop"
             )
         firsts.append(event)
         counts.append(1)
     runs = list(dict.fromkeys(event.run_id for event in firsts))
-    rows = []
+    subagents = {*subagents, *callers.names.values()} - {TOP}
+    starts = {event.run_id: event for event in firsts if isinstance(event, e.AgentStart)}
+    rows: list[Row] = []
     for event, count in zip(firsts, counts, strict=True):
         run = f"run {runs.index(event.run_id) + 1}: " if len(runs) > 1 else ""
+        own = _lane(callers.names[event.run_id])
+        has_user = own == "agent" and starts[event.run_id].entry in ("prompt", "continue", "resume")
+        tool = getattr(event, "name", None)
+        route = _route(event, own, has_user, _lane(tool) if tool in subagents else "tools")
         text = run + shown(_summary(event))
-        route = ROUTES.get(event.type, ("agent", "agent"))
+        if isinstance(event, e.ToolSkipped) and (rule := RULE.match(event.detail)):
+            text += f" by {shown(rule[1])}"
+        if isinstance(event, e.AgentStart) and has_user:
+            rows += _decisions(event, run)
         rows.append(Row(*route, counted(text, count) if count > 1 else text))
     return tuple(rows)
+
+
+def _lane(name: Any) -> str:
+    return {TOP: "agent", UNNAMED: UNNAMED}.get(name) or f"sub-agent {shown(name)}"
+
+
+def _route(event: e.AgentEvent, own: str, has_user: bool, tool: str) -> tuple[str, str, Kind]:
+    match event:
+        case e.AgentStart() if has_user and event.entry != "resume":
+            return "user", own, "call"
+        case e.AgentEnd() if has_user:
+            return own, "user", "answer"
+        case e.MessageStart():
+            return own, "model", "call"
+        case e.MessageUpdate() | e.MessageEnd():
+            return "model", own, "answer"
+        case e.ToolExecutionStart():
+            return own, tool, "call"
+        case e.ToolExecutionUpdate() | e.ToolExecutionEnd():
+            return tool, own, "answer"
+        case e.ToolSkipped(reason="pending"):
+            return own, "approver", "call"
+        case e.ToolSkipped(reason="denied"):
+            return own, tool, "denial"
+    return own, own, "stage" if isinstance(event, e.StageChange) else "note"
+
+
+def _decisions(event: e.AgentStart, run: str) -> Iterator[Row]:
+    for id, decision in (event.decisions or {}).items():
+        verdict = "approve" if isinstance(decision, Approve) else "reject"
+        yield Row("approver", "agent", "answer", f"{run}{verdict} ({shown(id)})")
 
 
 def _summary(event: e.AgentEvent) -> str:
@@ -75,7 +119,10 @@ def _summary(event: e.AgentEvent) -> str:
         words.append(event.status)
     match event:
         case e.AgentStart():
-            words.append(event.entry)
+            words += [event.entry, f"in {event.stage}" if event.stage else ""]
+        case e.StageChange():
+            cause = event.trigger if event.cause == "tool" else f"{event.cause} {event.trigger}"
+            words += [event.source, "to", event.dest, "on", cause.strip()]
         case e.TurnStart():
             words += [str(event.turn.number), event.turn.purpose]
         case e.MessageStart():

@@ -1,6 +1,6 @@
 """An agent and a trace to draw, and the table's edges to compare with."""
 
-from covo_fsm import Agent, Flow, Lifecycle, tool
+from covo_fsm import Agent, Approve, Flow, Lifecycle, tool
 from covo_fsm.machine import TABLE
 from covo_fsm.rules import at_most, only
 from covo_fsm.testing import ScriptedProvider, call
@@ -109,6 +109,22 @@ def shop(*replies):
     flow.handoff("serve", "complaints", "The customer has a complaint.")
     rules = [only(quote, after=look_up, same="order"), at_most(1, pay, name="once")]
     return Agent(ScriptedProvider(replies), tools=[named("faq")], flow=flow, rules=rules)
+
+
+def delegation():
+    """An agent and its trace: two sub-agents at once, a denial, and an approval."""
+    children = {name: Agent(ScriptedProvider(["Done."])) for name in ("legal", "user")}
+    tools = [child.as_tool(name=name, description=name) for name, child in children.items()]
+    asking = [call(name, prompt=f"A private task for {name}") for name in children]
+    model = ScriptedProvider([asking, call("pay"), call("pay"), "Paid."])
+    tools.append(named("pay", needs_approval=True))
+    agent = Agent(model, tools=tools, rules=[at_most(1, "pay", name="once", reason="private")])
+    events = record(agent)
+    for child in children.values():
+        child.subscribe(events.append)
+    (pending,) = agent.run_sync("Go", session_id="s").pending
+    agent.resume_sync("s", {pending.id: Approve()})
+    return agent, events
 
 
 def shop_trace():

@@ -5,9 +5,9 @@ import pytest
 
 from covo_fsm import to_json
 from covo_fsm.cli import main
-from covo_fsm.diagrams import sequence_diagram, state_diagram
+from covo_fsm.diagrams import flow_diagram, sequence_diagram, state_diagram
 from covo_fsm.diagrams.files import END, START
-from tests.diagrams.support import hooks_of, two_turns
+from tests.diagrams.support import hooks_of, shop, shop_trace, two_turns
 
 APP = """
 from covo_fsm import Agent
@@ -44,6 +44,16 @@ def test_an_agent_is_opened_and_closed_and_its_prints_stay_out(diagram):
     assert diagram("--agent noisy_app:agent") == (0, expected, "opened\nclosed\n")
 
 
+def test_an_agent_with_a_flow_is_drawn_as_that_unless_the_loop_is_asked_for(diagram):
+    agent, events = "--agent tests.diagrams.support:shop", shop_trace()
+    Path("t.jsonl").write_text("\n".join(map(to_json, events)))
+    assert diagram(f"{agent} --trace t.jsonl")[1] == flow_diagram(shop(), trace=events).mermaid
+    assert diagram(f"{agent} --view compact")[1] == state_diagram(shop()).mermaid
+    Path("page.md").write_text(f"<!-- covo-fsm:diagram shop -->\n{END}\n")
+    assert diagram(f"{agent} --inject page.md --block shop") == (0, "", "")
+    assert flow_diagram(shop()).mermaid in Path("page.md").read_text()
+
+
 @pytest.mark.parametrize(("head", "newline"), [("", "\n"), ("\ufeff", "\r\n\r\n")])
 def test_a_trace_file_draws_as_its_events_do(diagram, events, head, newline):
     Path("t.jsonl").write_bytes((head + newline.join(map(to_json, events))).encode())
@@ -74,6 +84,8 @@ def test_check_fails_until_the_file_is_written(diagram, target):
     ("line", "cause"),
     [
         ("--check", "needs --inject or --output"),
+        ("--block a", "needs --inject"),
+        ("--view flow", "needs --agent"),
         ("--sequence", "needs --trace"),
         ("--trace absent.jsonl", "absent.jsonl"),
         ("--inject absent.md", "absent.md"),

@@ -15,7 +15,9 @@ from tests.diagrams.support import (
     MAIN_EDGES,
     Named,
     customs,
+    delegation,
     hooks_of,
+    shop_trace,
     two_turns,
 )
 
@@ -98,6 +100,39 @@ def test_a_sequence_joins_the_updates_of_each_run_and_holds_no_content():
         assert diagram.dot.count(f"run {run}: message_update {TIMES}3") == 1
         assert diagram.dot.count(f"run {run}: tool_execution_end completed add") == 2
     assert not re.search("private|seven", diagram.mermaid + diagram.dot)
+
+
+def rows(diagram):
+    """Each row of a sequence, with its lanes by name, and without its run or its call's id."""
+    text = re.sub(r"#(\d+);", lambda code: chr(int(code[1])), diagram.mermaid)
+    lanes = dict(re.findall(r"participant (\w+) as (.*)", text))
+    text = re.sub(r"lane\d+", lambda id: lanes[id[0]], text)
+    return [line.strip() for line in re.sub(r"run \d+: | \(call\w+\)", "", text).splitlines()]
+
+
+def test_a_sequence_has_lanes_for_the_user_the_approver_and_each_subagent():
+    agent, events = delegation()
+    drawn = rows(sequence_diagram(events))
+    expected = [
+        "user->>agent: agent_start prompt",
+        "agent->>sub-agent legal: tool_execution_start legal",
+        "sub-agent legal->>model: message_start scripted",
+        "agent->>approver: tool_skipped pending pay",
+        "approver-->>agent: approve",
+        "agent-xtools: tool_skipped denied pay by once",
+        "agent-->>user: agent_end completed",
+    ]
+    assert [row for row in drawn if row in expected] == expected
+    assert drawn.count("sub-agent user->>model: message_start scripted") == 1
+    assert "private" not in "".join(drawn)
+    own = [event for event in events if event.session_id == "s"]
+    assert expected[1] in rows(sequence_diagram(own, agent=agent))
+
+
+def test_a_sequence_shows_stage_changes():
+    drawn = rows(sequence_diagram(shop_trace()))
+    assert "Note over agent: stage_change identify to serve on verify" in drawn
+    assert "Note over agent: stage_change paying to done on signal payment_received" in drawn
 
 
 def test_a_sequence_stops_reading_at_its_limit():

@@ -54,6 +54,7 @@ def test_a_block_in_a_list_keeps_its_indent(page):
         (f"{START}\nprecious\n{START}\n{END}\n", "line 3: a second"),
         (f"{START}\n{END}\n{START}\n{END}\n", "line 3: a second"),
         (f"{START}\n{END}\n{END}\n", "line 3: .* before it"),
+        (f"{START}\n<!-- /covo-fsm:diagram b -->\n", "line 2: .* before it"),
         (f"{START}\n```\n{END}\n", "fence is left open"),
     ],
 )
@@ -75,14 +76,37 @@ def test_a_failed_write_leaves_the_old_file_and_no_other(page, monkeypatch):
     assert list(page.parent.iterdir()) == [page]
 
 
-def test_links_and_permissions_are_kept_and_new_files_are_private(page, tmp_path):
+def test_links_and_permissions_are_kept_and_new_files_are_ordinary(page, tmp_path):
     page.chmod(0o664)
     (link := tmp_path / "link.md").symlink_to(page)
     DIAGRAM.inject(link)
     assert link.is_symlink() and BLOCK in page.read_text()
     assert page.stat().st_mode & 0o777 == 0o664
     DIAGRAM.save(new := tmp_path / "new.gv")
-    assert (new.read_text(), new.stat().st_mode & 0o777) == (DIAGRAM.dot, 0o600)
+    (ordinary := tmp_path / "ordinary").touch()
+    assert (new.read_text(), new.stat().st_mode) == (DIAGRAM.dot, ordinary.stat().st_mode)
+
+
+def test_each_named_block_is_filled_alone(page):
+    def content(plain="", flow=""):
+        named = "<!-- covo-fsm:diagram {0} -->\n{1}<!-- /covo-fsm:diagram {0} -->\n".format
+        return named("flow-2", "") + f"{START}\n{plain}{END}\n" + named("flow", flow)
+
+    page.write_text(content())
+    DIAGRAM.inject(page, block="flow")
+    assert page.read_text() == content(flow=BLOCK)
+    DIAGRAM.inject(page)
+    assert page.read_text() == content(BLOCK, BLOCK)
+    with pytest.raises(UsageError, match=r"diagram loop -->.* 'flow-2', '', 'flow'"):
+        DIAGRAM.inject(page, block="loop")
+
+
+@pytest.mark.parametrize("name", ["page.rst", "page.html", "page.py", "page"])
+def test_a_file_that_is_not_markdown_is_refused(page, name):
+    other = page.rename(page.with_name(name))
+    with pytest.raises(UsageError, match="not Markdown"):
+        DIAGRAM.inject(other)
+    assert other.read_text() == f"{START}\n{END}\n"
 
 
 def test_a_pipe_is_not_replaced(tmp_path):

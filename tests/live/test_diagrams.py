@@ -10,15 +10,42 @@ from xml.etree import ElementTree
 
 import pytest
 
-from covo_fsm.diagrams import sequence_diagram, state_diagram
+from covo_fsm import Flow
+from covo_fsm.diagrams import flow_diagram, sequence_diagram, state_diagram
 from covo_fsm.diagrams.sequence import MOST_ROWS
-from tests.diagrams.support import AWKWARD_NAMES, EDGES, MAIN_EDGES, customs, hooks_of, two_turns
+from covo_fsm.rules import never
+from tests.diagrams.support import (
+    AWKWARD_NAMES,
+    EDGES,
+    MAIN_EDGES,
+    customs,
+    delegation,
+    hooks_of,
+    named,
+    shop,
+    shop_trace,
+    two_turns,
+)
 
 pytestmark = pytest.mark.live
 
 MMDC = Path(__file__).parent / "node_modules/.bin/mmdc"
 VIEWS = {"compact": MAIN_EDGES, "full": set(EDGES)}
 STATES = [*VIEWS, "agent and trace"]
+
+
+SHORT_WORDS = {"end": "end", "<b>": "<b>", "1. a": "1. a", "- a": "- a", "# a": "# a", "---": "---"}
+NAMES = AWKWARD_NAMES | SHORT_WORDS
+
+
+def awkward_flow():
+    """Each name is that of a stage, a signal and a rule."""
+    flow = Flow()
+    flow.stage("first", tools=[named("end"), named("_a_"), named("--")])
+    for name in NAMES:
+        flow.stage(name)
+        flow.edge("first", name, signal=f"s{name}")
+    return flow.diagram(rules=[never("end", name=name) for name in NAMES], current="end")
 
 
 @pytest.fixture(scope="module")
@@ -28,6 +55,10 @@ def diagrams():
         "full": state_diagram(view="full"),
         "agent and trace": state_diagram(hooks_of("audit", "rate_limit"), trace=two_turns()),
         "awkward states": state_diagram(hooks_of(*AWKWARD_NAMES)),
+        "flow": flow_diagram(shop(), trace=shop_trace(), current="done"),
+        "rules": flow_diagram(delegation()[0]),
+        "awkward flow": awkward_flow(),
+        "delegation": sequence_diagram(delegation()[1]),
         "sequence": sequence_diagram(two_turns()),
         "awkward sequence": sequence_diagram(customs(AWKWARD_NAMES), view="full"),
         "longest sequence": sequence_diagram(customs(["x" * 99] * (MOST_ROWS - 2)), view="full"),
@@ -102,12 +133,21 @@ def test_mermaid_draws_the_edges_of_the_table(mermaid, view):
     assert inside == {(s, t, d) for s, t, d in VIEWS[view] if s == d}
 
 
-@pytest.mark.parametrize("name", STATES)
+def place(element, parents):
+    x, y = map(float, re.findall(r"[-\d.]+", element.get("transform", "0 0")))
+    left, top = place(parents[element], parents) if element in parents else (0, 0)
+    return left + x, top + y
+
+
+@pytest.mark.parametrize("name", [*STATES, "flow", "rules"])
 def test_no_labels_or_states_overlap_in_mermaid(mermaid, name):
     boxes = []
+    parents = {child: parent for parent in mermaid[name].iter() for child in parent}
     labels = [label for label, _ in mermaid_labels(mermaid[name])]
     for element in labels + having(mermaid[name], "node"):
-        x, y = map(float, re.findall(r"[-\d.]+", element.get("transform")))
+        if not texts(element):
+            continue
+        x, y = place(element, parents)
         size = element.find(".//{*}foreignObject")
         boxes.append((x, y, float(size.get("width")), float(size.get("height")), texts(element)))
     for a, b in combinations(boxes, 2):
@@ -122,6 +162,26 @@ def test_names_stay_text(pictures, name, prefix):
     expected = [prefix.format(n) + text for n, text in enumerate(AWKWARD_NAMES.values(), 1)]
     assert [text for text in expected if text not in drawn] == []
     assert not [e.tag for e in pictures[name].iter() if e.tag.endswith(("}img", "}script", "}i"))]
+
+
+def test_the_names_in_a_flow_stay_text(pictures):
+    drawn = texts(pictures["awkward flow"])
+    rules = " ".join(drawn)
+    assert "end, _a_, --" in drawn
+    for text in NAMES.values():
+        assert text in drawn and f"signal s{text}" in drawn
+        assert f"• {text}: never end" in rules
+    assert len(having(pictures["awkward flow"], "current")) == 1
+
+
+def test_a_flow_has_its_labels_counts_and_refusals(pictures):
+    expected = {"quote \xd72", "when in_stock", "[within_limit]", "pay refused \xd71", "Rules"}
+    assert expected <= set(texts(pictures["flow"]))
+
+
+def test_a_sequence_has_its_lanes(pictures):
+    lanes = {"user", "approver", "agent", "sub-agent legal", "sub-agent user"}
+    assert lanes <= set(texts(pictures["delegation"]))
 
 
 def test_a_sequence_has_its_events_in_order(pictures):
