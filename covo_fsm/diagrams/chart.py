@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from textwrap import wrap
 from typing import Any, Literal
 
-from attrs import define, field
+from attrs import define, evolve, field
 
 from covo_fsm.agent import Agent
 from covo_fsm.diagrams.graph import Line, counted, shown
@@ -17,7 +17,9 @@ from covo_fsm.rules.case import RuleBroken
 from covo_fsm.rules.declaring import Rule
 from covo_fsm.tools.definition import Tool
 
-WIDTH = 36  # in characters, of a line that can be broken
+# In characters. Mermaid would break a longer line on an arrow again.
+BOX_WIDTH, ARROW_WIDTH = 44, 25
+ASKS = Line("guard", "(needs approval)")
 INDENT = "\N{NO-BREAK SPACE}" * 2
 
 
@@ -42,6 +44,7 @@ class Link:
     kind: Literal["tool", "handoff", "signal", "unknown", "rule", "plain"]
     label: list[Line] = field(factory=list)
     count: int | None = None
+    is_mutual: bool = False
 
 
 class Chart:
@@ -118,8 +121,16 @@ class Chart:
                     if link.dest is node:
                         node.lines += link.label
                     else:
-                        self.links.append(link)
+                        self._add_link(link)
             node.lines += _refused(self._tally.refusals.get((agent, name), {}))
+
+    def _add_link(self, link: Link) -> None:
+        """A handoff and its way back share an arrow, unless their labels differ."""
+        back = evolve(link, source=link.dest, dest=link.source)
+        if link.kind == "handoff" and not link.count and back in self.links:
+            self.links[self.links.index(back)].is_mutual = True
+        else:
+            self.links.append(link)
 
     def _links(self, edges: list[Edge], nodes: dict[str, Node], agent: str) -> Iterator[Link]:
         """The edges of one trigger. Those to one stage share an arrow, as they do in a trace."""
@@ -133,11 +144,12 @@ class Chart:
             known = count if self._is_traced else None
             return Link(nodes[first.source], nodes[dest], kind, label, known)
 
-        title = "signal " * (first.kind == "signal") + shown(first.trigger)
-        asks = " (needs approval)" if first.tool and first.tool.options.needs_approval else ""
+        name = shown(first.trigger)
+        title = {"tool": name, "signal": f"signal {name}", "handoff": "handoff"}[first.kind]
+        asks = [ASKS] if first.tool and first.tool.options.needs_approval else []
         for dest in dict.fromkeys(edge.dest for edge in edges):
             lines = (line for edge in edges if edge.dest == dest for line in _hooks(edge, edges))
-            yield link(dest, first.kind, title, [*_wrapped("guard", asks), *dict.fromkeys(lines)])
+            yield link(dest, first.kind, title, [*asks, *dict.fromkeys(lines)])
         if first.unknown != STAY:
             yield link(first.unknown, "unknown", f"{title}: outcome unknown")
 
@@ -148,7 +160,7 @@ class Chart:
         names = dict.fromkeys(name for rule in rules for name in rule.tool_names)
         nodes = {name: self._node("tool", name) for name in names}
         for rule in rules:
-            label = list(self._rules([rule], bullet=""))
+            label = list(self._rules([rule], "", ARROW_WIDTH))
             for name in dict.fromkeys(each.name for each in rule.tools):
                 for earlier in dict.fromkeys(each.name for each in rule.after) or [name]:
                     if earlier == name:
@@ -159,7 +171,7 @@ class Chart:
         for tool in tools:
             if node := nodes.get(tool.name):
                 if tool.options.needs_approval:
-                    node.lines.append(Line("guard", "(needs approval)"))
+                    node.lines.append(ASKS)
                 node.lines += _refused({tool.name: refusals.pop(tool.name, 0)})
                 self._call(node, tool)
         if (others := [tool for tool in tools if tool.name not in nodes]) or not nodes:
@@ -172,7 +184,7 @@ class Chart:
         node.lines += _wrapped("text", ", ".join(free))
         for tool in tools:
             if tool.options.needs_approval:
-                node.lines.append(Line("guard", f"{tool.name} (needs approval)"))
+                node.lines.append(Line("guard", f"{tool.name} {ASKS.text}"))
             self._call(node, tool)
 
     def _call(self, caller: Node, tool: Tool | None) -> None:
@@ -190,11 +202,13 @@ class Chart:
                 self._add_flow(flow, name, node)
         self.links.append(Link(caller, self._subagents[key], "plain"))
 
-    def _rules(self, rules: Iterable[Rule], bullet: str = "\N{BULLET} ") -> Iterator[Line]:
+    def _rules(
+        self, rules: Iterable[Rule], bullet: str = "\N{BULLET} ", width: int = BOX_WIDTH
+    ) -> Iterator[Line]:
         for rule in rules:
             is_named = not rule.name.startswith(f"{rule.kind}(")
             words = f"{shown(rule.name)}: {rule}" if is_named else str(rule)
-            yield from _wrapped("text", words, bullet)
+            yield from _wrapped("text", words, bullet, width)
             if count := self._tally.details[str(RuleBroken(rule))]:
                 yield Line("refusal", counted(f"{INDENT}refused", count))
 
@@ -219,10 +233,10 @@ def _refused(counts: dict[str, int]) -> Iterator[Line]:
     return (Line("refusal", counted(f"{shown(t)} refused", n)) for t, n in counts.items() if n)
 
 
-def _wrapped(kind: Any, text: str, bullet: str = "") -> Iterator[Line]:
+def _wrapped(kind: Any, text: str, bullet: str = "", width: int = BOX_WIDTH) -> Iterator[Line]:
     options: Any = {"break_long_words": False, "break_on_hyphens": False}
     indent = INDENT if bullet else ""
     text = " ".join(map(shown, text.split(" "))).strip()
     return (
-        Line(kind, line) for line in wrap(bullet + text, WIDTH, **options, subsequent_indent=indent)
+        Line(kind, line) for line in wrap(bullet + text, width, **options, subsequent_indent=indent)
     )

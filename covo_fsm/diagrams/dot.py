@@ -131,6 +131,8 @@ def _flow_link(link: Link) -> str:
         attributes.append("style=dashed")
     elif link.kind == "tool":
         attributes.append("weight=4")
+    if link.is_mutual:
+        attributes.append("dir=both")
     if link.label:
         attributes.append(f"label=<{TABLE}{_cell(link.label, colour)}</table>>")
     return f"{link.source.id} -> {link.dest.id} [{', '.join(attributes)}]"
@@ -144,9 +146,9 @@ def flow_dot(chart: Chart) -> str:
         frame = f'subgraph cluster_{number} {{ graph [style=rounded, color="#b6c2d2", margin=12]'
         lines += [frame, *boxes, "}"] if agent else boxes
     lines += map(_flow_link, chart.links)
-    if notes := "".join(f'<td valign="top" {NOTE}>{_table(note)}</td>' for note in chart.notes):
-        lines.append(f'label=<<table border="0" cellspacing="12"><tr>{notes}</tr></table>>')
-    return _document("flow", "ranksep=0.3, nodesep=0.45", *lines)
+    if notes := "".join(f"<tr><td {NOTE}>{_table(note)}</td></tr>" for note in chart.notes):
+        lines.append(f'label=<<table border="0" cellspacing="8">{notes}</table>>')
+    return _document("flow", "ranksep=0.4, nodesep=0.45", *lines)
 
 
 def _places(lanes: list[str], rows: Sequence[Row]) -> dict[str, float]:

@@ -25,7 +25,8 @@ LINK_STYLES = {"handoff": "stroke:#a855f7", "signal": "stroke:#0ea5c6", "unknown
 ROW_LINKS = {"call": "->>", "answer": "-->>", "denial": "-x"}
 ROW_FILLS = {"denial": "rgba(239, 68, 68, 0.2)", "stage": "rgba(245, 158, 11, 0.3)"}
 SHAPES = {"start": "(({}))", "agent": "[[{}]]", "note": "[{}]"}
-FLOWCHART = '%%{init: {"flowchart": {"wrappingWidth": 600}}}%%\n'
+# With a curve that misses the points of its layout, Mermaid piles labels on each other.
+FLOWCHART = '%%{init: {"flowchart": {"wrappingWidth": 600, "curve": "catmullRom"}}}%%\n'
 
 
 def _text(text: str) -> str:
@@ -72,7 +73,8 @@ def state_mermaid(graph: Graph) -> str:
     lines.append(f"class {','.join(f'scope{n + 1}' for n in range(len(SCOPES)))} scope")
     lines += (f"style {box.name} {TAKEN}" for box in graph.boxes if box.visited)
     lines += (f"linkStyle {n} {TAKEN}" for n, arrow in enumerate(graph.arrows) if arrow.count)
-    return FLOWCHART + _document("flowchart TB", lines)
+    settings = '%%{init: {"flowchart": {"wrappingWidth": 600}}}%%\n'
+    return settings + _document("flowchart TB", lines)
 
 
 def _flow_node(node: Node) -> str:
@@ -90,13 +92,14 @@ def flow_mermaid(chart: Chart) -> str:
         lines += frame if agent else boxes
     for link in chart.links:
         is_quiet = link.kind == "unknown" or link.dest.kind == "agent"
+        arrow = "-.->" if is_quiet else "<-->" if link.is_mutual else "-->"
         label = f"|{_label(link.label, link.count != 0)}|" if link.label else ""
-        lines.append(f"{link.source.id} {'-.->' if is_quiet else '-->'}{label} {link.dest.id}")
+        lines.append(f"{link.source.id} {arrow}{label} {link.dest.id}")
     if lines and notes:
         lines = ['subgraph flow [" "]', "direction TB", *lines, "end", "class flow frame"]
-    if notes:
+    if notes:  # Mermaid puts the first frame on the right
         column = " ~~~ ".join(map(_flow_node, notes))
-        lines += ['subgraph notes [" "]', "direction TB", column, "end", "class notes frame"]
+        lines[:0] = ['subgraph notes [" "]', "direction TB", column, "end", "class notes frame"]
     lines += (f"classDef {name} {style}" for name, style in CLASSES.items())
     for node in chart.nodes:
         lines += (f"class {node.id} {name}" for name in (node.kind, node.mark) if name in CLASSES)

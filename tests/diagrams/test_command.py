@@ -8,10 +8,12 @@ from covo_fsm.cli import main
 from covo_fsm.diagrams import flow_diagram, sequence_diagram, state_diagram
 from covo_fsm.diagrams.files import END, START
 from tests.diagrams.support import hooks_of, shop, shop_trace, two_turns
+from tests.support import ROOT
 
 APP = """
 from covo_fsm import Agent
 from tests.diagrams.support import Named
+from tests.support import ROOT
 
 class Noisy(Named):
     def init(self, agent): print("opened")
@@ -99,3 +101,8 @@ def test_check_fails_until_the_file_is_written(diagram, target):
 def test_bad_input_exits_with_2(diagram, line, cause):
     status, out, error = diagram(line)
     assert (status, out) == (2, "") and cause in error
+
+
+def test_the_picture_in_the_docs_is_current(diagram):
+    agent = f"--agent {ROOT}/examples/support/app.py:make_agent"
+    assert diagram(f"{agent} --output {ROOT}/docs/flow.svg --check") == (0, "", "")

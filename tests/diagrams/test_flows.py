@@ -6,7 +6,7 @@ from covo_fsm import Agent, Flow, UsageError
 from covo_fsm.diagrams import flow_diagram
 from covo_fsm.rules import always, at_most, never, only
 from covo_fsm.testing import ScriptedProvider, call
-from tests.diagrams.support import in_stock, named, shop, shop_trace
+from tests.diagrams.support import in_stock, named, shop, shop_trace, within_limit
 from tests.support import record
 
 
@@ -35,8 +35,8 @@ def test_an_agent_is_drawn_with_its_flow_tools_rules_and_subagents():
         ("quoted", "pay [within_limit] / notify", "paying"),
         ("quoted", "pay: outcome unknown", "review"),
         ("review", "signal payment_received", "done"),
+        ("serve", "handoff", "complaints"),
         ("serve", "quote when in_stock", "quoted"),
-        ("serve", "transfer_to_complaints", "complaints"),
     ]
     assert {title: text for title, text in boxes.items() if text} == {
         "serve": "look_up",
@@ -87,6 +87,22 @@ def test_edges_that_stay_or_branch_and_moves_that_pass_no_edge():
         "crash",
         "crash: outcome unknown x1",
         "poll (needs approval) when in_stock",
+    ]
+
+
+def test_handoffs_there_and_back_share_an_arrow_unless_they_differ():
+    flow = Flow()
+    for name in "abc":
+        flow.stage(name)
+    flow.handoff("a", "b", "Go.")
+    flow.handoff("a", "c", "Go.", guard=within_limit)
+    flow.handoff(["b", "c"], "a", "Back.")
+    assert re.findall(r'n1 <-->\|"`(.*)`"\| (\w+)', flow.diagram().mermaid) == [
+        ("**handoff**", "n2")
+    ]
+    assert read(flow.diagram())[1][1:] == [
+        ("a", "handoff [within_limit]", "c"),
+        ("c", "handoff", "a"),
     ]
 
 

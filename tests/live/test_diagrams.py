@@ -11,6 +11,7 @@ from xml.etree import ElementTree
 import pytest
 
 from covo_fsm import Flow
+from covo_fsm.cli.loading import load_agent
 from covo_fsm.diagrams import flow_diagram, sequence_diagram, state_diagram
 from covo_fsm.diagrams.sequence import MOST_ROWS
 from covo_fsm.rules import never
@@ -26,6 +27,7 @@ from tests.diagrams.support import (
     shop_trace,
     two_turns,
 )
+from tests.support import ROOT, record
 
 pytestmark = pytest.mark.live
 
@@ -36,6 +38,15 @@ STATES = [*VIEWS, "agent and trace"]
 
 SHORT_WORDS = {"end": "end", "<b>": "<b>", "1. a": "1. a", "- a": "- a", "# a": "# a", "---": "---"}
 NAMES = AWKWARD_NAMES | SHORT_WORDS
+
+
+def triage():
+    """With a trace, each handoff has an arrow of its own, and six meet at one narrow box."""
+    with load_agent(f"{ROOT}/examples/triage.py:make_agent") as agent:
+        events = record(agent)
+        for _ in range(3):
+            agent.run_sync("Help", session_id="s")
+        return flow_diagram(agent, trace=events)
 
 
 def awkward_flow():
@@ -56,6 +67,7 @@ def diagrams():
         "agent and trace": state_diagram(hooks_of("audit", "rate_limit"), trace=two_turns()),
         "awkward states": state_diagram(hooks_of(*AWKWARD_NAMES)),
         "flow": flow_diagram(shop(), trace=shop_trace(), current="done"),
+        "triage": triage(),
         "rules": flow_diagram(delegation()[0]),
         "awkward flow": awkward_flow(),
         "delegation": sequence_diagram(delegation()[1]),
@@ -139,7 +151,7 @@ def place(element, parents):
     return left + x, top + y
 
 
-@pytest.mark.parametrize("name", [*STATES, "flow", "rules"])
+@pytest.mark.parametrize("name", [*STATES, "flow", "rules", "triage"])
 def test_no_labels_or_states_overlap_in_mermaid(mermaid, name):
     boxes = []
     parents = {child: parent for parent in mermaid[name].iter() for child in parent}
