@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from textwrap import wrap
 from typing import Any, Literal
 
-from attrs import define, evolve, field
+from attrs import define, field
 
 from covo_fsm.agent import Agent
 from covo_fsm.diagrams.graph import Line, counted, shown
@@ -64,6 +64,7 @@ class Chart:
         self._tally = tally or Tally(())
         self._current = current
         self._subagents: dict[tuple[str, Agent[Any, Any]], Node] = {}
+        self._handoffs: dict[tuple[Node, Node], Link] = {}
         own = _outside(flow, tools)
         if flow is None:
             self._add_tools(own, rules)
@@ -125,10 +126,12 @@ class Chart:
             node.lines += _refused(self._tally.refusals.get((agent, name), {}))
 
     def _add_link(self, link: Link) -> None:
-        """A handoff and its way back share an arrow, unless their labels differ."""
-        back = evolve(link, source=link.dest, dest=link.source)
-        if link.kind == "handoff" and not link.count and back in self.links:
-            self.links[self.links.index(back)].is_mutual = True
+        """A handoff and its way back share an arrow, unless their labels or counts may differ."""
+        if link.kind == "handoff" and not self._is_traced:
+            self._handoffs[link.source, link.dest] = link
+        back = self._handoffs.get((link.dest, link.source))
+        if back and (back.kind, back.label) == (link.kind, link.label):
+            back.is_mutual = True
         else:
             self.links.append(link)
 

@@ -10,7 +10,7 @@ from covo_fsm.diagrams.sequence import Row, lanes_of
 # Labels are read as Mermaid, then Markdown, then HTML, so only what is inert in all three stays
 # as it is. Even in quotes, "direction LR" is a statement and "www." starts a link.
 SPECIAL = re.compile(
-    r"[^\w ()\[\]/,]|(?<![^\W_])_|_(?![^\W_])|(?<=\])[(\[]|(?<=direction) ", re.ASCII
+    r"[^\w ()\[\]/,]|(?<![^\W_])_|_(?![^\W_])|(?<=\])[(\[]|(?<=direction) |^ | $", re.ASCII
 )
 TAKEN = "stroke:#1f9d55,stroke-width:3px"
 CLASSES = {
