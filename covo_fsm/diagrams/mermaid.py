@@ -103,7 +103,7 @@ def flow_mermaid(chart: Chart) -> str:
     lines += (f"classDef {name} {style}" for name, style in CLASSES.items())
     for node in chart.nodes:
         lines += (f"class {node.id} {name}" for name in (node.kind, node.mark) if name in CLASSES)
-    for number, link in enumerate(chart.links):
+    for number, link in enumerate(chart.links, len(notes[1:])):  # the notes' own links come first
         if style := TAKEN if link.count else link.count is None and LINK_STYLES.get(link.kind):
             lines.append(f"linkStyle {number} {style}")
     return FLOWCHART + _document("flowchart TB", lines)

@@ -191,6 +191,13 @@ def test_a_flow_has_its_labels_counts_and_refusals(pictures):
     assert expected <= set(texts(pictures["flow"]))
 
 
+def test_mermaid_marks_the_edges_of_a_flow_that_were_taken(mermaid):
+    paths = mermaid["flow"].findall(".//{*}path")
+    green = {path.get("data-id") for path in paths if "#1f9d55" in path.get("style", "")}
+    counted = {id for label, id in mermaid_labels(mermaid["flow"]) if "\xd7" in str(texts(label))}
+    assert green == counted and len(green) == 5
+
+
 def test_a_sequence_has_its_lanes(pictures):
     lanes = {"user", "approver", "agent", "sub-agent legal", "sub-agent user"}
     assert lanes <= set(texts(pictures["delegation"]))
