@@ -7,6 +7,7 @@ from typing import Any, Generic
 from attrs import evolve
 from typing_extensions import TypeVar
 
+from covo_fsm._support.json import json_copy
 from covo_fsm.errors import CovoError, ToolPaused, UsageError
 from covo_fsm.hooks.host import Aside, Host, PassedDown
 from covo_fsm.machine.events import Entry
@@ -24,7 +25,7 @@ from covo_fsm.messages import (
 from covo_fsm.model import Finish, ModelRequest, Provider
 from covo_fsm.result import Approve, Decision, Resumption, RunResult, Status
 from covo_fsm.sessions.history import sendable
-from covo_fsm.sessions.records import OpenCall
+from covo_fsm.sessions.records import CallRecord, InboxRecord, MemoryRecord, OpenCall, Record
 
 Deps = TypeVar("Deps", default=Any)
 
@@ -111,6 +112,14 @@ class RunContext(Generic[Deps]):
     def error(self) -> BaseException | None:
         """What ended the phase, if it did not complete."""
         return self._error
+
+    def records(self) -> list[Record]:
+        """The session's open calls and waiting input, and the memory of the rules that bind it."""
+        host, memory = self._host, dict[str, Any]()
+        for keeper in (host, *host.rulebooks):  # a sub-agent's rules are remembered by its caller
+            memory |= keeper.session.memory
+        calls = map(CallRecord, host.session.calls.values())
+        return [*calls, InboxRecord(tuple(host.session.inbox)), MemoryRecord(json_copy(memory))]
 
     def emit(self, name: str, data: Any = None) -> None:
         """Emit a `custom` event with a JSON copy of `data`. Any thread may call this."""
@@ -366,6 +375,10 @@ class ToolContext(RunContext[Deps]):
     def result(self) -> Any:
         """In after-hooks: the value that the tool, or its middleware, returned."""
         return self._result
+
+    def note_effect(self) -> None:
+        """Say that the call may have taken effect. If it fails after this, that is unknown."""
+        self._host.with_effects.add(self._call.id)
 
     def update(self, data: Any = None) -> None:
         """Report progress, from any thread. Once the call has ended, this does nothing."""

@@ -64,7 +64,7 @@ class Host:
         self.passed_down: list[PassedDown] = list(caller.host.passed_down) if caller else []
         # The rules that bind it, by the host whose session remembers for them.
         self.rulebooks: dict[Host, Any] = caller.host.rulebooks if caller else {}
-        self.delegated: set[str] = set()  # its calls under which a sub-agent has run a tool
+        self.with_effects: set[str] = set()  # calls that say so, or whose sub-agent has run a tool
 
     @cached_property
     def alone(self) -> Slots:

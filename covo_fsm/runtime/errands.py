@@ -11,7 +11,6 @@ from covo_fsm.flows.graph import Graph
 from covo_fsm.hooks.chain import Pair, run_guards
 from covo_fsm.hooks.contexts import RunContext, SignalContext
 from covo_fsm.machine.events import Entry
-from covo_fsm.messages import UserMessage
 from covo_fsm.rules.keys import key_of
 from covo_fsm.runtime.config import Config
 from covo_fsm.runtime.governor import with_subagents
@@ -20,9 +19,9 @@ from covo_fsm.runtime.recorder import Recorder
 from covo_fsm.runtime.run import Run
 from covo_fsm.sessions.records import MemoryRecord, Record, StageRecord
 from covo_fsm.sessions.session import Session, check_session_id
+from covo_fsm.tools import notes
 
 SIGNAL_IDS = ""  # their name in the session's memory; no rule has it
-SIGNAL_NOTE = "[The application has sent the signal {}.]"
 
 
 @frozen
@@ -86,7 +85,7 @@ class _SignalMove(Move):
         records: list[Record] = [StageRecord(dest)] if dest else []
         if self._id:
             records.append(MemoryRecord({SIGNAL_IDS: {key_of(self._id): 1}}))
-        inbox, note = self.run.session.inbox, UserMessage(SIGNAL_NOTE.format(self.trigger))
+        inbox, note = self.run.session.inbox, notes.of_signal(self.trigger)
         before = list(inbox)
         inbox[:] = [*(each for each in before if each != note), note]  # so that it stays short
         try:

@@ -35,6 +35,7 @@ from covo_fsm.runtime.scope import Scope, as_run_error
 from covo_fsm.sessions.history import sendable
 from covo_fsm.sessions.records import Record
 from covo_fsm.sessions.session import Session, decisions_in
+from covo_fsm.tools.notes import is_of_signal
 
 T = TypeVar("T")
 
@@ -52,6 +53,7 @@ class AgentLoop(Run):
         self._model_calls = ModelCalls(self)
         self._is_answered = False
         self._is_aside = False
+        self._keeps_inbox = given.errand is not None
         self._output: Any = None
 
     async def drive(self) -> None:
@@ -93,6 +95,9 @@ class AgentLoop(Run):
             await self._take_turn(open_calls=tuple(session.calls))
         elif given.entry == "resume":  # perhaps all was done but the telling
             self._conclude(self.config, session.history.messages[-1])
+            if self._is_answered and session.inbox and all(map(is_of_signal, session.inbox)):
+                self._keeps_inbox = True  # that is news for the next request, and no question
+                return
 
         turns = 0
         while not session.calls and not (self._is_answered and self.steering.shut_if_empty()):
@@ -153,9 +158,8 @@ class AgentLoop(Run):
     async def _wind_up(self, context: AgentContext[Any]) -> None:
         session = self.session
         self.steering.shut()
-        has_turns = self._given.errand is None
-        await self._recorder.steering(len(session.inbox) if has_turns else 0)
-        if session.calls and not self.is_stopping and has_turns:
+        await self._recorder.steering(0 if self._keeps_inbox else len(session.inbox))
+        if session.calls and not self.is_stopping and self._given.errand is None:
             context._ended("paused", None)
             if session.id is None:  # it needs one to be resumed by
                 await session.keep(self.config.store)

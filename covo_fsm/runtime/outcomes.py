@@ -22,7 +22,7 @@ def outcome_of(
     if is_answered and (not attempts or attempts[-1].is_complete):  # middleware may stand in
         values = [context.result, *(attempt.value for attempt in attempts[-1:])]
         return "false" if any(map(_is_false, values)) else "returned"
-    if has_run_before or len(attempts) > 1 or context.call_id in context._host.delegated:
+    if has_run_before or len(attempts) > 1 or context.call_id in context._host.with_effects:
         return "unknown"
     if not attempts:
         return "unknown" if isinstance(context.error, OutcomeUnknown) else "nothing"

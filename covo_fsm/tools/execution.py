@@ -242,7 +242,7 @@ class Execution:
         self.attempts.append(FunctionCall())
         caller = self._context._host.caller
         while caller:
-            caller.host.delegated.add(caller.call_id)
+            caller.host.with_effects.add(caller.call_id)
             caller = caller.host.caller
         call = self.tool.bind(values, self._context)
         if (seconds := self._context.timeout) is None:

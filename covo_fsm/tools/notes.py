@@ -1,6 +1,6 @@
-"""What the model is told about a call that has no result of its own."""
+"""What the engine itself tells the model: of a call that has no result, and of a signal."""
 
-from covo_fsm.messages import ToolCall, ToolResult
+from covo_fsm.messages import Message, ToolCall, ToolResult, UserMessage
 from covo_fsm.sessions.records import OpenCall
 
 NOT_RUN = "The call was not run: "
@@ -15,6 +15,17 @@ WITHHELD = "The result of this call was withheld."
 REJECTED = "A person rejected this call."
 EDITED = "A person changed the arguments to "
 HELD = "It waits for an earlier call of the same reply, which needs a decision."
+SIGNAL = "[The application has sent the signal "
+
+
+def of_signal(name: str) -> UserMessage:
+    """The news of a signal."""
+    return UserMessage(f"{SIGNAL}{name}.]")
+
+
+def is_of_signal(message: Message) -> bool:
+    """Whether a message is such news, and so no one's prompt."""
+    return message.role == "user" and message.text.startswith(SIGNAL)
 
 
 def not_run(record: OpenCall, why: str) -> str:

@@ -255,7 +255,7 @@ class RecordedTools:
                 return [text, *end.result.attachments]
             return _value_of(text) if self._as_data else text
         if end.status == "cancelled" or text in UNEXPECTED or end.seq in self._unknown:
-            context._host.delegated.add(context.call_id)  # or else it counts as never begun
+            context.note_effect()  # or else it counts as never begun
         if end.status == "cancelled":
             await _be_stopped(self._run)
         if end.status == "denied":

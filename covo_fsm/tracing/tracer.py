@@ -27,6 +27,7 @@ from covo_fsm._support.process import ExitStage, PerProcess, at_exit
 from covo_fsm._support.sqlite import Database
 from covo_fsm._support.worker import Worker
 from covo_fsm.machine import describe
+from covo_fsm.sessions import CallRecord, InboxRecord, MemoryRecord
 from covo_fsm.tracing.external_calls import Recorder, TracingSession, open_session
 from covo_fsm.tracing.masking import Masker, Redact
 from covo_fsm.tracing.tables import DEFAULT_PATH, TRACES
@@ -193,14 +194,17 @@ def _noted(event: AgentEvent) -> AgentEvent | Noted:
 
 
 def _carried_into(run: RunContext[Any]) -> dict[str, Any]:
-    """The fields of `RecordedRun` that no context shows."""
-    host = run._host
-    memory: dict[str, Any] = {}
-    for keeper in (host, *host.rulebooks):  # a sub-agent's rules are remembered by its caller
-        memory |= keeper.session.memory
-    counted = {id: call.counted for id, call in host.session.calls.items() if call.counted}
-    carried = {"memory": memory, "counted": counted, "undelivered": len(host.session.inbox)}
-    return {name: json_copy(value) for name, value in carried.items() if value}
+    """The fields of `RecordedRun` that come from the session's records."""
+    carried: dict[str, Any] = {"counted": {}}
+    for record in run.records():
+        match record:
+            case CallRecord(call) if call.counted:
+                carried["counted"][call.id] = json_copy(call.counted)
+            case InboxRecord(inbox):
+                carried["undelivered"] = len(inbox)
+            case MemoryRecord(memory):
+                carried["memory"] = memory
+    return {name: value for name, value in carried.items() if value}
 
 
 _tracers: "weakref.WeakSet[Tracer]" = weakref.WeakSet()

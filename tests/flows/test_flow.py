@@ -201,6 +201,15 @@ async def test_a_signal_moves_once_and_the_model_hears_of_it_without_its_data():
     check_trace(agent.events)
 
 
+async def test_a_finished_session_still_gives_its_answer_after_a_signal():
+    agent = shop(flow=checkout)
+    await agent.play(calls("verify pay"), "Thanks.")
+    await agent.signal("s", "paid")
+    assert [(await agent.resume("s")).output for _ in range(2)] == ["Thanks."] * 2
+    await agent.continue_run("s")
+    assert "paid" in agent.model.requests[-1].messages[-1].text
+
+
 async def test_a_signal_that_is_illegal_or_denied_changes_nothing():
     def guard(context):
         if not context.data:

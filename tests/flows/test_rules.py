@@ -18,6 +18,7 @@ from covo_fsm import (
     OutcomeUnknown,
     ReplyRejected,
     RunDenied,
+    ToolContext,
     ToolError,
     UsageError,
     UserMessage,
@@ -180,6 +181,11 @@ async def objecting(context, call_next):
     raise ToolError("no")
 
 
+def half_done(context: ToolContext):
+    context.note_effect()
+    raise ToolError("the second half failed")
+
+
 def lazily():
     raise ToolError("late")
     yield
@@ -202,6 +208,7 @@ def raising(*errors):
         (raising(OSError(), ToolError("no")), {"middleware": [RetryMiddleware(wait=0)]}),
         (lambda: "ok", {"middleware": [objecting]}),
         (lambda: lazily(), {}),
+        (half_done, {}),
         (lambda: object(), {}),
         (lambda: asyncio.sleep(5), {"tool_timeout": 0.02}),
     ],

@@ -152,9 +152,7 @@ class AGUIApp:
             source.add(listener)
         else:
             listener.send(self._shown.conversation(source))
-            flow = self._agent.config.flow
-            stage = (source.stage or flow.graph.initial) if flow else None
-            listener.send(self._shown.state("idle", stage, source.state))
+            listener.send(self._shown.state("idle", source.stage, source.state))
             for snapshot in await self._agent.snapshots(session, deps=deps):
                 listener.send(encode(CustomEvent(name=snapshot.name, value=snapshot.data)))
             listener.end(ending_of(source.messages, source.pending))

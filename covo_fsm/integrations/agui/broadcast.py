@@ -21,11 +21,12 @@ from covo_fsm import (
     RunDenied,
     SessionView,
     ToolExecutionUpdate,
+    call_notes,
     current_run,
     public_view,
 )
 from covo_fsm._support.log import log
-from covo_fsm.integrations.agui.ledger import Ledger, Receipt, confirm_prompt, is_signal_note
+from covo_fsm.integrations.agui.ledger import Ledger, Receipt, confirm_prompt
 from covo_fsm.integrations.agui.listener import Listener
 from covo_fsm.integrations.agui.outbound import Disclosure, Ending, Transcript, encode, ending_of
 
@@ -190,7 +191,7 @@ class Broadcast:
     def _on_stored(self, message: Message) -> None:
         """Calls are told only now, so none is shown that a retry or a guard then takes back."""
         id = self._transcript.add(message)
-        if is_signal_note(message):
+        if call_notes.is_of_signal(message):
             return
         if message.role == "user":
             confirm_prompt(self._context.state)

@@ -9,21 +9,15 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from covo_fsm import Message
+from covo_fsm import Message, call_notes
 
 KEY = "ag_ui"
 REMEMBERED = 200
-SIGNAL_NOTE = "[The application has sent the signal "
 
 
 def digest(data: object) -> str:
     """A short stand-in for JSON data, so that the ledger holds nothing that a hook would redact."""
     return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:16]
-
-
-def is_signal_note(message: Message) -> bool:
-    """Whether the engine wrote this to tell the model of a signal. It is no one's prompt."""
-    return message.role == "user" and message.text.startswith(SIGNAL_NOTE)
 
 
 class Receipt(NamedTuple):
@@ -42,7 +36,8 @@ class Ledger:
         self.receipts = [Receipt(*each) for each in stored.get("receipts", ())]
         self.typed: set[str] = set(stored.get("typed", ()))
         due = stored.get("prompt_due")
-        if due is not None and all(m.role != "user" or is_signal_note(m) for m in messages[due:]):
+        prompts = (m for m in messages[due:] if m.role == "user" and not call_notes.is_of_signal(m))
+        if due is not None and not any(prompts):
             self.receipts.pop()  # a refusal or a crash came before its prompt was stored
 
     def find(self, **wanted: str) -> Receipt | None:

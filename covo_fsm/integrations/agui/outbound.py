@@ -10,10 +10,10 @@ from ag_ui import core as ui
 from ag_ui.encoder import EventEncoder
 from attrs import frozen
 
-from covo_fsm import HistoryAppend, Message, PendingCall, SessionView, public_view
+from covo_fsm import HistoryAppend, Message, PendingCall, SessionView, call_notes, public_view
 from covo_fsm._support.json import dumps
 from covo_fsm.integrations.agui.inbound import Answer
-from covo_fsm.integrations.agui.ledger import KEY, Ledger, digest, is_signal_note
+from covo_fsm.integrations.agui.ledger import KEY, Ledger, digest
 
 STORED = "stored:"  # how the ids of our messages begin
 NOT_SHOWN = "[not shown]"
@@ -84,7 +84,7 @@ class Transcript:
         tools_from = 0 if self._whole else max(prompts, default=0)
         messages = []
         for place, (id, message) in enumerate(self._entries):
-            if is_signal_note(message):
+            if call_notes.is_of_signal(message):
                 continue
             if place >= tools_from or message.role == "user":
                 messages.append(self.public(id, message))
