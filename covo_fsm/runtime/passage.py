@@ -81,7 +81,7 @@ class Passage:
         if name not in (names := [tool.name for tool in graph.offers[stage]]):
             raise Deny(
                 f"{name} is not available in the stage {stage}. "
-                f"The tools of this stage: {', '.join(names) or 'none'}."
+                f"Beside your other tools, this stage has: {', '.join(names) or 'none'}."
             )
 
     def guard(self, execution: Execution) -> None:
