@@ -14,7 +14,7 @@ agent_start prompt stage=identify
     message_end completed
     history_append assistant
     tool_skipped refund denied refund is not available in the stage identify. \
-The tools of this stage: verify.
+Beside your other tools, this stage has: verify.
     history_append tool
   turn_end completed
   turn_start #2
