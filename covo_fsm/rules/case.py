@@ -54,6 +54,7 @@ class Case:
         self._limits: list[tuple[Rule, str]] = []  # that it has passed, with its key for each
         self._remembering: dict[Count, Rule] = {}
         self._paying: list[Count] = []
+        self._tried: set[Count] = set()  # by a write that may have failed, and landed even so
 
     # Before the call
 
@@ -119,6 +120,7 @@ class Case:
         for rule, key in self._limits:
             if not self._is_within_limit(rule, key):
                 raise RuleBroken(rule)
+        self._tried.update(counts)
         return self._recounted(counts)
 
     def _recounted(self, counts: Collection[Count]) -> Memory:
@@ -155,7 +157,10 @@ class Case:
                 is_kept = rule.where and stored is not None
                 mark = asdict(evolve(call, result=stored)) if call and is_kept else {}
                 changes.setdefault(name, {})[key] = mark
-            return self._changed(changes)
+            changes = self._changed(changes)
+            for name, key in self._tried - self.counted:
+                changes.setdefault(name, {}).setdefault(key, self._count((name, key)) or None)
+            return changes
 
         return news
 

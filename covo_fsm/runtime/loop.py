@@ -206,7 +206,12 @@ class AgentLoop(Run):
         async def save() -> None:
             if self.has_ended:
                 raise Deny("The run whose rules bind this call has ended.")
-            await self._recorder.save(news=news)
+            try:
+                await self._recorder.save(news=news)
+            except Exception as error:
+                if not isinstance(error, Deny):  # as after any write that fails, no tool starts
+                    self.stop.request(error)
+                raise
 
         await self._on_own_loop(save)
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import json
 import os
 import time
 from collections import Counter
@@ -211,12 +210,6 @@ def add_edge(flow, edge, tools):
     return flow.edge(edge.source, edge.dest, when=edge.when and when, **options)
 
 
-def is_spared(records, fault):
-    """Writes that only a crash strikes: a sub-agent's, and the receipt for a counted start."""
-    kinds = {json.loads(record)["kind"] for record in records}
-    return kinds == {"memory"} or (fault == "lost receipt" and kinds == {"call", "memory"})
-
-
 class Play:
     """Plays steps on one session. `story` is what was seen of them, in the oracle's order."""
 
@@ -324,8 +317,6 @@ class Play:
 
     def _strike(self, records, once, for_good):
         if not records or self.step.fault not in (once, for_good):
-            return
-        if self.step.fault == once and is_spared(records, once):
             return
         if next(self.moments) == self.step.moment:
             self.struck = True
