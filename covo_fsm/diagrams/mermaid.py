@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from covo_fsm.diagrams.chart import Chart, Node
-from covo_fsm.diagrams.graph import SCOPES, Arrow, Box, Graph, Line
+from covo_fsm.diagrams.graph import SCOPES, Box, Graph, Line
 from covo_fsm.diagrams.sequence import Row, lanes_of
 
 # Labels are read as Mermaid, then Markdown, then HTML, so only what is inert in all three stays
@@ -42,21 +42,16 @@ def _label(lines: Iterable[Line], is_bold: bool = True) -> str:
     return '"`' + "\n".join(texts) + '`"'
 
 
-def _lines(arrow: Arrow) -> list[str]:
-    title, *rest = (_text(line.text) for line in arrow.label)
-    return [title if arrow.count == 0 else f"<b>{title}</b>", *rest]
-
-
-def _node(box: Box, graph: Graph) -> str:
-    # Mermaid piles up the labels of the edges that meet at a narrow node.
-    edges = sum(box.name in (arrow.source, arrow.dest) for arrow in graph.arrows)
-    title = f"<div style='min-width: {edges**2}em'><big><b>{box.name}</b></big></div>"
-    rows = ((" " if len(a.label) < 3 else "<br>").join(_lines(a)) for a in box.internal)
-    return f'{box.name}("{title}{"<br>".join(rows)}")'
+def _node(box: Box) -> str:
+    lines = [Line("trigger", box.name)]
+    for arrow in box.internal:
+        texts = [line.text for line in arrow.label]
+        lines += (Line("text", text) for text in (texts if texts[2:] else [" ".join(texts)]))
+    return f"{box.name}({_label(lines)})"
 
 
 def _scope(graph: Graph, depth: int) -> Iterator[str]:
-    yield from (_node(box, graph) for box in graph.boxes if box.depth == depth)
+    yield from (_node(box) for box in graph.boxes if box.depth == depth)
     if depth < len(SCOPES):
         yield f'subgraph scope{depth + 1} ["{SCOPES[depth]} scope"]'
         yield from (f"  {line}" for line in _scope(graph, depth + 1))
@@ -68,13 +63,12 @@ def state_mermaid(graph: Graph) -> str:
     lines = list(_scope(graph, 0))
     for arrow in graph.arrows:
         link = "-.->" if arrow.count == 0 else "==>" if arrow.on_main_chain else "-->"
-        lines.append(f'{arrow.source} {link}|"{"<br>".join(_lines(arrow))}"| {arrow.dest}')
+        lines.append(f"{arrow.source} {link}|{_label(arrow.label, arrow.count != 0)}| {arrow.dest}")
     lines.append(f"classDef scope {CLASSES['scope']}")
     lines.append(f"class {','.join(f'scope{n + 1}' for n in range(len(SCOPES)))} scope")
     lines += (f"style {box.name} {TAKEN}" for box in graph.boxes if box.visited)
     lines += (f"linkStyle {n} {TAKEN}" for n, arrow in enumerate(graph.arrows) if arrow.count)
-    settings = '%%{init: {"flowchart": {"wrappingWidth": 600}}}%%\n'
-    return settings + _document("flowchart TB", lines)
+    return FLOWCHART + _document("flowchart TB", lines)
 
 
 def _flow_node(node: Node) -> str:

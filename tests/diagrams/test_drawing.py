@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from covo_fsm import Agent, UsageError
-from covo_fsm.diagrams import sequence_diagram, state_diagram
+from covo_fsm.diagrams import flow_diagram, sequence_diagram, state_diagram
 from covo_fsm.diagrams.graph import build_graph
 from covo_fsm.diagrams.sequence import MOST_ROWS
 from covo_fsm.machine.follow import TraceViolation, follow
@@ -17,6 +17,7 @@ from tests.diagrams.support import (
     customs,
     delegation,
     hooks_of,
+    shop,
     shop_trace,
     two_turns,
 )
@@ -92,6 +93,11 @@ def test_mermaid_marks_just_the_edges_taken():
     marked = [int(number) for number in re.findall(r"linkStyle (\d+)", text)]
     assert marked == [n for n, link in enumerate(links) if "-.->" not in link]
     assert len(marked) == len(links) - 3
+
+
+def test_mermaid_has_no_html():
+    for diagram in (state_diagram(hooks_of("<b>"), trace=two_turns()), flow_diagram(shop())):
+        assert not re.search("<[a-z/]", diagram.mermaid)
 
 
 def test_a_sequence_joins_the_updates_of_each_run_and_holds_no_content():

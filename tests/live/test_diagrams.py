@@ -140,7 +140,8 @@ def test_mermaid_draws_the_edges_of_the_table(mermaid, view):
     assert sorted(links) == sorted((f"{s}_{d}", t) for s, t, d in VIEWS[view] if s != d)
     inside = set()
     for node in having(mermaid[view], "node"):
-        state, *triggers = (bold.text.split()[0] for bold in node.findall(".//{*}b"))
+        lines = (line for line in texts(node) if not line.startswith(("when ", "[", "/")))
+        state, *triggers = (line.split()[0] for line in lines)
         inside |= {(state, trigger, state) for trigger in triggers}
     assert inside == {(s, t, d) for s, t, d in VIEWS[view] if s == d}
 
