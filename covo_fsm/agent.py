@@ -85,6 +85,7 @@ class Agent(Generic[Deps, Output]):
     Attributes:
         config: Those arguments, checked and frozen, without what the extensions add.
         forced_model: If set, every run asks this model. `covo_fsm.testing.use_model` sets it.
+        known_as: The first name that `as_tool` gave it. Callers remember its rules under that.
 
     Raises:
         UsageError: An argument cannot work.
@@ -118,6 +119,7 @@ class Agent(Generic[Deps, Output]):
 
     def _set_up(self, config: Config, original: Opener | None) -> None:
         self.config = config
+        self.known_as = ""
         self._runs = Runs()
         self._opener = Opener(self, config, self._runs, original)
         if config.flow:
@@ -317,6 +319,7 @@ class Agent(Generic[Deps, Output]):
         self, name: str, description: str, *, max_depth: int = 5, **options: Unpack[ToolOptions]
     ) -> Tool:
         """This agent as a tool of another, which gives it a `prompt` and gets its output."""
+        self.known_as = self.known_as or name
         return AgentTool(self, name, description, max_depth, **options)
 
     async def _to_end(self, prompt: Prompt | None, options: Mapping[str, Any]) -> RunResult[Any]:

@@ -117,7 +117,8 @@ class RunContext(Generic[Deps]):
         """The session's open calls and waiting input, and the memory of the rules that bind it."""
         host, memory = self._host, dict[str, Any]()
         for keeper in (host, *host.rulebooks):  # a sub-agent's rules are remembered by its caller
-            memory |= keeper.session.memory
+            known = keeper.session.memory.items()
+            memory |= {name.removeprefix(host.memory_prefix): values for name, values in known}
         calls = map(CallRecord, host.session.calls.values())
         return [*calls, InboxRecord(tuple(host.session.inbox)), MemoryRecord(json_copy(memory))]
 

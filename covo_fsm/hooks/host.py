@@ -10,7 +10,7 @@ from covo_fsm._support.slots import Slots
 from covo_fsm.errors import UsageError
 from covo_fsm.machine.events import Entry
 from covo_fsm.machine.lifecycle import Handler
-from covo_fsm.messages import NO_USAGE, AssistantMessage, Message, Prompt, ToolResult, Usage
+from covo_fsm.messages import NO_USAGE, AssistantMessage, Message, Prompt, Usage
 from covo_fsm.model import Provider
 from covo_fsm.sessions.records import Record
 from covo_fsm.sessions.session import Session
@@ -22,6 +22,7 @@ class Caller(NamedTuple):
     host: "Host"
     call_id: str
     may_overlap: bool
+    known_as: str
 
 
 CALLER: ContextVar[Caller | None] = ContextVar("covo_fsm_caller", default=None)
@@ -60,10 +61,15 @@ class Host:
         self.has_ended = False
         self.is_closing = False  # its agent is
         caller = CALLER.get()
-        self.caller = caller = None if caller is None or caller.host.has_ended else caller
-        self.passed_down: list[PassedDown] = list(caller.host.passed_down) if caller else []
+        is_late = caller is not None and caller.host.has_ended
+        if is_late and session.id is not None:  # a conversation of its own, begun after the call
+            caller = None
+        self.caller = None if is_late else caller
+        passed_down = caller.host.passed_down if caller else ()
+        self.passed_down: list[PassedDown] = [p for p in passed_down if not (is_late and p.hook)]
         # The rules that bind it, by the host whose session remembers for them.
         self.rulebooks: dict[Host, Any] = caller.host.rulebooks if caller else {}
+        self.memory_prefix = ""  # of its own rules' names, if a caller's session remembers for them
         self.with_effects: set[str] = set()  # calls that say so, or whose sub-agent has run a tool
 
     @cached_property
@@ -99,9 +105,9 @@ class Host:
         """Commit what `news` gives, with no other change between the two. Any loop may ask."""
         await self.session.commit(*news())
 
-    async def as_stored(self, result: ToolResult) -> ToolResult | None:
-        """A sub-agent's result as the persist hooks leave it, or `None` if they refuse it."""
-        return result
+    async def as_stored(self, message: Message) -> Message | None:
+        """A sub-agent's message as the persist hooks leave it, or `None` if they refuse it."""
+        return message
 
     def cancelled_from_outside(self, cancellation: BaseException) -> None:
         """With no run, the cancellation is simply the caller's."""

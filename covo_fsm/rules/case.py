@@ -2,7 +2,7 @@
 
 Each rule remembers one value for each key:
 
-    only              the latest call that counts, if it has a `where`; or else just that one did
+    only              the latest call that counts, if it has a `where`; or else just its tool
     never, at_most    how many calls may have happened
     always            how many calls have made a debt
 
@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from typing import Any, Literal
 
-from attrs import asdict, evolve
+from attrs import asdict
 
 from covo_fsm._support.callbacks import awaited
 from covo_fsm._support.json import json_copy
@@ -23,7 +23,7 @@ from covo_fsm.errors import Deny
 from covo_fsm.rules.declaring import Rule
 from covo_fsm.rules.keys import ANY_KEY, ONE_KEY, key_of
 from covo_fsm.rules.rulebook import Rulebook
-from covo_fsm.rules.selection import Call, selects
+from covo_fsm.rules.selection import Call, holds, selects
 
 Outcome = Literal["returned", "false", "nothing", "unknown"]
 Memory = dict[str, dict[str, Any]]
@@ -78,9 +78,9 @@ class Case:
                 continue
             own = await key(rule)
             if rule.kind == "at_most":
-                self._remembering[rule.name, own] = rule
+                self._remembering[rule.stored_as, own] = rule
             if rule.kind == "always":
-                self._paying.append((rule.name, own))
+                self._paying.append((rule.stored_as, own))
             elif may_refuse and not await self._allows(rule, own, call):
                 if rule.otherwise == "deny":
                     raise RuleBroken(rule)
@@ -90,20 +90,23 @@ class Case:
         for rule in rules:
             if await selects(rule.after, call):  # a function may need the result, so it waits
                 own = ANY_KEY if callable(rule.same) else await key(rule)
-                self._remembering[rule.name, own] = rule
+                self._remembering[rule.stored_as, own] = rule
 
     async def _allows(self, rule: Rule, key: str, call: Call) -> bool:
         if rule.kind != "only":
             return self._is_within_limit(rule, key)
-        earlier = self._memory.get(rule.name, {}).get(key)
-        if not isinstance(earlier, dict):
+        earlier = self._memory.get(rule.stored_as, {}).get(key)
+        # The rule may have been another when this was stored.
+        if not isinstance(earlier, dict) or all(e.name != earlier.get("name") for e in rule.after):
             return False
-        if rule.where is None:
-            return True
-        return bool(earlier and await awaited(rule.where(call, Call(**json_copy(earlier)))))
+        if callable(rule.same) and key == key_of(None):  # the function has found nothing
+            return False
+        if rule.where is None or "result" not in earlier:
+            return rule.where is None
+        return await holds(rule.where, call, Call(**json_copy(earlier)))
 
     def _is_within_limit(self, rule: Rule, key: str) -> bool:
-        counts = (rule.name, key), (rule.name, ANY_KEY)
+        counts = (rule.stored_as, key), (rule.stored_as, ANY_KEY)
         return sum(self._count(each) - (each in self.counted) for each in counts) < rule.limit
 
     def _count(self, count: Count) -> int:
@@ -132,8 +135,8 @@ class Case:
 
     # After the call
 
-    async def at_end(self, call: Call | None, outcome: Outcome) -> Callable[[str | None], Memory]:
-        """Find the keys that had to wait. Returns what gives the news, from the result as stored.
+    async def at_end(self, call: Call | None, outcome: Outcome) -> Callable[[Call | None], Memory]:
+        """Find the keys that had to wait. Returns what gives the news, from the call as stored.
 
         `call` is `None` if its arguments can no longer be read.
         """
@@ -146,7 +149,7 @@ class Case:
             if rule.kind == "only" and is_met:
                 marks[name, await self._late_key(rule, key, call)] = rule
 
-        def news(stored: str | None) -> Memory:
+        def news(stored: Call | None) -> Memory:
             changes = self._recounted(counts)
             for name, key in self._paying if outcome == "returned" else ():
                 changes.setdefault(name, {}).update(dict.fromkeys((key, ANY_KEY)))
@@ -154,8 +157,7 @@ class Case:
                 if self._rules.by_name[name].kind == "always" and not self._paying:
                     changes.setdefault(name, {})[key] = max(self._count((name, key)), 1)
             for (name, key), rule in marks.items():
-                is_kept = rule.where and stored is not None
-                mark = asdict(evolve(call, result=stored)) if call and is_kept else {}
+                mark = asdict(stored) if stored and rule.where else {"name": call and call.name}
                 changes.setdefault(name, {})[key] = mark
             changes = self._changed(changes)
             for name, key in self._tried - self.counted:

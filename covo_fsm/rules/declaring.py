@@ -27,6 +27,7 @@ class Rule:
         otherwise: Whether a call that breaks the rule is denied, or waits for approval.
         name: Names the rule to the model, and its memory in the session.
         reason: What the model, or the approver, is told.
+        prefix: Sets a sub-agent's memory apart from that of others in its caller's session.
     """
 
     kind: Literal["only", "never", "at_most", "always"]
@@ -38,6 +39,7 @@ class Rule:
     otherwise: Otherwise = "deny"
     name: str
     reason: str
+    prefix: str = ""
 
     def __attrs_post_init__(self) -> None:
         for option in ("name", "reason"):
@@ -51,6 +53,11 @@ class Rule:
             require_takes(self.where, 2, f"{self.name}: where(call, earlier)")
         if self.same is not None and not (self.after or self.kind == "at_most"):
             raise UsageError(f"{self.name}: same= relates two calls, so it needs after=")
+
+    @property
+    def stored_as(self) -> str:
+        """The name of its memory in a session."""
+        return self.prefix + self.name
 
     @property
     def remembered(self) -> Selection:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import combinations
 from typing import Any
 
 from covo_fsm.errors import UsageError
@@ -21,9 +22,8 @@ class Rulebook(Sequence[Rule]):
                 raise UsageError(
                     f"rules are made with only, never, at_most and always; not {rule!r:.60}"
                 )
-            if _memory_of(rule) and rule.name not in self.by_name:
-                self.by_name[rule.name] = rule
-            elif _memory_of(rule) not in (None, _memory_of(self.by_name.get(rule.name, rule))):
+            memory = _memory_of(rule)
+            if memory and memory != _memory_of(self.by_name.setdefault(rule.stored_as, rule)):
                 raise UsageError(f"two rules are named {rule.name!r}; give one another name=")
             for name in rule.tool_names:
                 self.by_tool.setdefault(name, []).append(rule)
@@ -65,7 +65,7 @@ def _memory_of(rule: Rule) -> object:
 
 
 def _check_same(rule: Rule, same: str, tools: list[Tool]) -> None:
-    types: dict[str, str] = {}
+    types: list[tuple[str, set[str]]] = []
     for tool in tools:
         arguments = tool.parameters.get("properties", {})
         if same not in arguments:
@@ -73,12 +73,24 @@ def _check_same(rule: Rule, same: str, tools: list[Tool]) -> None:
                 f"rule {rule.name!r}: {tool.name} has no argument {same!r}. "
                 f"It has: {', '.join(arguments) or 'none'}"
             )
-        schema = arguments[same]
-        if not isinstance(schema, bool) and isinstance(kind := schema.get("type"), str):
-            types.setdefault("number" if kind == "integer" else kind, tool.name)
-    if len(types) > 1:
-        found = " and ".join(f"a {kind} in {name}" for kind, name in types.items())
-        raise UsageError(
-            f"rule {rule.name!r}: {same!r} is {found}, so it is never the same. "
-            "Make same= a function"
-        )
+        if kinds := _types_of(arguments[same]):
+            types.append((tool.name, kinds))
+    for (one, its), (other, theirs) in combinations(types, 2):
+        if its.isdisjoint(theirs):
+            raise UsageError(
+                f"rule {rule.name!r}: {same!r} is of type {min(its)} in {one} and {min(theirs)} in "
+                f"{other}, so it is never the same. Make same= a function"
+            )
+
+
+def _types_of(schema: Any) -> set[str]:
+    """The JSON types that a schema takes, but for null. None, if it does not say."""
+    if not isinstance(schema, dict):
+        return set()
+    members = [each for each in schema.get("anyOf", ()) if each != {"type": "null"}]
+    if members:
+        kinds = list(map(_types_of, members))
+        return set().union(*kinds) if all(kinds) else set()
+    named = schema.get("type", ())
+    names = {named} if isinstance(named, str) else set(named)
+    return {"number" if name == "integer" else name for name in names} - {"null"}

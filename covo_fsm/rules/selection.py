@@ -66,11 +66,19 @@ async def selects(selection: Selection, call: Call) -> bool:
         if each.name != call.name:
             continue
         for predicate in each.predicates:
-            if not await awaited(predicate(call)):
+            if not await holds(predicate, call):
                 break
         else:
             return True
     return False
+
+
+async def holds(condition: Callable[..., object], *calls: Call) -> bool:
+    """What a function of a rule says."""
+    answer = await awaited(condition(*calls))
+    if isinstance(answer, BaseException | type):  # it is true, and was meant as a refusal
+        raise UsageError(f"{name_of(condition)} must return True or False, not {answer!r:.60}")
+    return bool(answer)
 
 
 def in_words(selection: Selection) -> str:

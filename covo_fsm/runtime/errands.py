@@ -87,7 +87,8 @@ class _SignalMove(Move):
             records.append(MemoryRecord({SIGNAL_IDS: {key_of(self._id): 1}}))
         inbox, note = self.run.session.inbox, notes.of_signal(self.trigger)
         before = list(inbox)
-        inbox[:] = [*(each for each in before if each != note), note]  # so that it stays short
+        if dest:  # or else the model would take for a fact what no edge has accepted
+            inbox[:] = [*(each for each in before if each != note), note]  # so that it stays short
         try:
             await self._recorder.save(news=lambda: records)
         except BaseException:
@@ -133,7 +134,9 @@ class Forget:
 
     async def do(self, run: Run, recorder: Recorder) -> None:
         await _settle_what_a_crash_left(run, recorder)
-        await recorder.save(news=lambda: [MemoryRecord({self.name: None})])
+        # A sub-agent's rule has that agent's name before its own.
+        names = [each for each in run.session.memory if self.name in (each, each.partition("/")[2])]
+        await recorder.save(news=lambda: [MemoryRecord(dict.fromkeys(names))])
 
 
 def _graph(config: Config) -> Graph:

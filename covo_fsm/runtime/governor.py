@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
+from attrs import evolve
+
 from covo_fsm.errors import InvalidArguments, UsageError
 from covo_fsm.flows.graph import Graph
 from covo_fsm.hooks.host import Host
@@ -55,9 +57,12 @@ class Governor:
         while keeper.caller and (keeper.session.id is None or keeper.session.is_scratch):
             keeper = keeper.caller.host
         self._keeper = keeper
-        if rules := config.rules:
-            if inherited := host.rulebooks.get(keeper):
-                rules = Rulebook([*inherited, *(rule for rule in rules if rule not in inherited)])
+        self._own = rules = config.rules
+        if rules and host.caller and keeper is not host:
+            host.memory_prefix = f"{host.caller.known_as}/"
+            self._own = Rulebook(evolve(rule, prefix=host.memory_prefix) for rule in rules)
+            rules = Rulebook([*host.rulebooks.get(keeper, ()), *self._own])
+        if rules:
             host.rulebooks = host.rulebooks | {keeper: rules}
 
     def concerns(self, name: str) -> bool:
@@ -97,11 +102,12 @@ class Governor:
         memory = self._keeper.session.memory
         return [
             rule
-            for rule in self.config.rules.demands
-            if rule.name in memory
+            for rule in self._own.demands
+            if rule.stored_as in memory
             and any(each.name == tool.name for each in rule.tools for tool in offered)
         ]
 
     async def drop_debts(self, rules: Iterable[Rule]) -> None:
         """Forget what is owed, so that a model that will not pay cannot ruin the session."""
-        await self._keeper.remember(lambda: [MemoryRecord({rule.name: None for rule in rules})])
+        news = MemoryRecord({rule.stored_as: None for rule in rules})
+        await self._keeper.remember(lambda: [news])

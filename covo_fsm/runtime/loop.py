@@ -20,7 +20,7 @@ from covo_fsm.hooks.contexts import CURRENT_RUN, AgentContext, RunContext
 from covo_fsm.hooks.host import CALLER, Aside
 from covo_fsm.machine.events import AgentEnd, AgentStart, TurnContext, TurnEnd, TurnStart
 from covo_fsm.machine.table import AGENT_RUN
-from covo_fsm.messages import AssistantMessage, Message, ToolResult, UserMessage
+from covo_fsm.messages import AssistantMessage, Message, UserMessage
 from covo_fsm.model import ModelRequest
 from covo_fsm.result import RunResult, Status
 from covo_fsm.runtime.batch import calls_that_wait, run_batch
@@ -104,6 +104,7 @@ class AgentLoop(Run):
             await self._recorder.steering(len(session.inbox))
             self.stop.check()
             if turns == self.config.max_turns:
+                await self._model_calls.drop_debts()
                 raise MaxTurnsExceeded(
                     f"no answer after {turns} turns; raise max_turns to allow more"
                 )
@@ -203,9 +204,12 @@ class AgentLoop(Run):
             await uninterrupted(self._recorder.save())
 
     async def remember(self, news: Callable[[], Sequence[Record]]) -> None:
-        async def save() -> None:
+        def require_under_way() -> None:
             if self.has_ended:
                 raise Deny("The run whose rules bind this call has ended.")
+
+        async def save() -> None:
+            require_under_way()
             try:
                 await self._recorder.save(news=news)
             except Exception as error:
@@ -213,10 +217,11 @@ class AgentLoop(Run):
                     self.stop.request(error)
                 raise
 
+        require_under_way()
         await self._on_own_loop(save)
 
-    async def as_stored(self, result: ToolResult) -> ToolResult | None:
-        return await self._on_own_loop(partial(self._recorder.as_stored, result))
+    async def as_stored(self, message: Message) -> Message | None:
+        return await self._on_own_loop(partial(self._recorder.as_stored, message))
 
     async def _on_own_loop(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """A sub-agent that a sync tool runs may be on another."""

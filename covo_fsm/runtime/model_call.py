@@ -19,6 +19,7 @@ from covo_fsm.hooks.chain import name_of
 from covo_fsm.messages import Message, ToolResult, UserMessage
 from covo_fsm.model import ModelRequest, Provider
 from covo_fsm.rules.case import RuleBroken
+from covo_fsm.rules.declaring import Rule
 from covo_fsm.runtime.attempt import Attempt, Failure
 from covo_fsm.runtime.config import Config
 from covo_fsm.runtime.reply import Reply
@@ -39,6 +40,7 @@ class ModelCalls:
         self._corrections: list[Message] = []  # rejected replies and why: sent, and never stored
         self._times_corrected = 0
         self._reformatting = False  # the last answer did not fit the output type
+        self._demanded: Sequence[Rule] = ()  # the debts that an answer was last rejected for
         self._pauses = 0  # unfinished replies in a row
 
     async def reply(self, config: Config) -> Attempt:
@@ -64,6 +66,11 @@ class ModelCalls:
             return await self._ask(config, models or self._in_order(config), Requests(request))
         finally:
             self._run.model = own
+
+    async def drop_debts(self) -> None:
+        """The run fails over what the model cannot pay, and later ones must not fail on it too."""
+        if self._demanded and self._run.governor:
+            await self._run.governor.drop_debts(self._demanded)
 
     def _in_order(self, config: Config) -> Sequence[Provider]:
         """A run stays with the model that has taken over. Those that take only a part go last."""
@@ -143,9 +150,11 @@ class ModelCalls:
     async def _ask_for_correction(self, config: Config, attempt: Attempt) -> None:
         message, denial = attempt.message, attempt.rejection
         assert denial is not None
+        if isinstance(denial, RuleBroken):
+            self._demanded = attempt.debts
         if self._times_corrected >= config.max_corrections:
-            if isinstance(denial, RuleBroken) and self._run.governor:
-                await self._run.governor.drop_debts(attempt.debts)
+            if isinstance(denial, RuleBroken):
+                await self.drop_debts()
             if isinstance(denial, InvalidOutput):
                 raise denial
             raise ReplyRejected(denial.reason) from denial

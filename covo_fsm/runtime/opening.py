@@ -15,7 +15,6 @@ from covo_fsm._support.log import log
 from covo_fsm._support.slots import Slots
 from covo_fsm.errors import UsageError
 from covo_fsm.hooks.extensions import Extension
-from covo_fsm.rules.rulebook import Rulebook
 from covo_fsm.runtime.config import Config, require_apart
 from covo_fsm.runtime.extension_parts import ExtensionParts
 from covo_fsm.runtime.governor import with_subagents
@@ -205,7 +204,6 @@ async def _check_flow_and_rules(config: Config, agent: Any) -> None:
     tools = await agent.reachable_tools()
     config.rules.check(tools)
     subagents = [tool.agent for tool in tools if tool.agent not in (None, agent)]
-    Rulebook(rule for each in (agent, *subagents) for rule in each.config.rules)  # names may clash
     if config.flow:
         require_apart(config.flow, (tool for each in subagents for tool in each.tools))
 

@@ -10,10 +10,11 @@ from covo_fsm.errors import ApprovalRequired, Deny, InvalidArguments, UsageError
 from covo_fsm.hooks.chain import Hook, Pair, run_guards
 from covo_fsm.hooks.contexts import ToolContext
 from covo_fsm.hooks.host import Host
-from covo_fsm.messages import ToolResult
+from covo_fsm.messages import AssistantMessage, Message, ToolCall, ToolResult
 from covo_fsm.rules.case import Case, Count, Memory, Outcome, RuleBroken
 from covo_fsm.rules.declaring import Rule
 from covo_fsm.rules.selection import Call
+from covo_fsm.rules.values import as_read
 from covo_fsm.runtime.governor import Governor
 from covo_fsm.runtime.outcomes import outcome_of
 from covo_fsm.sessions.records import MemoryRecord, Record
@@ -63,13 +64,14 @@ class Passage:
         self._save = save or (lambda _, news: host.remember(news))
         self._execution: Execution | None = None
         self._arguments: Arguments | None = None  # as last judged
+        self._read: Arguments | None = None  # the same, as rules see them
         self._is_refused = False  # after middleware had changed them
         self._cases = {
             keeper: Case(rules, keeper.session.memory, context._record.counted)
             for keeper, rules in host.rulebooks.items()
             if context.name in rules.by_tool
         }
-        self._news: dict[Host, Callable[[str | None], Memory]] = {}
+        self._news: dict[Host, Callable[[Call | None], Memory]] = {}
 
     # Before the call
 
@@ -107,7 +109,7 @@ class Passage:
         is_under_way = context._record.state == "paused"
         asks = await self._ask_rules(execution.shown, execution.values, not is_under_way)
         if asks and not context.approved:
-            self.question = ApprovalRequired(f"{asks[0].name}: {asks[0].reason}")
+            self.question = ApprovalRequired(" ".join(f"{r.name}: {r.reason}" for r in asks))
         for guard in () if is_under_way else self._edge_guards():
             try:
                 await run_guards([Pair("flow", (guard,), ())], context, [])
@@ -119,11 +121,13 @@ class Passage:
         tool = self._execution.tool
 
         def value_of(name: str) -> object:
-            return values[name] if name in values else tool.value_of(name, data)
+            keyword = tool.keyword_of(name)
+            return values[keyword] if keyword in values else tool.value_of(name, data)
 
         self._arguments = data
+        self._read = as_read(tool, data, values) if self._cases else data
         for keeper, case in self._cases.items():
-            call = Call(tool.name, json_copy(data))
+            call = Call(tool.name, json_copy(self._read))
             await self._heard_by(keeper, case.judge(call, value_of, may_refuse))
         return [rule for case in self._cases.values() for rule in case.asks]
 
@@ -174,7 +178,7 @@ class Passage:
         """Work out what the rules are to remember. Raises what one of their functions does."""
         if not self._cases:
             return
-        arguments = self._arguments if self._arguments is not None else self._read_arguments()
+        arguments = self._read if self._read is not None else self._read_arguments()
         result = text if outcome in ("returned", "false") else None
         for keeper, case in self._cases.items():
             name = self.context.name
@@ -184,21 +188,34 @@ class Passage:
     def _read_arguments(self) -> Arguments | None:
         if tool := self._governor.config.tools.get(self.context.name):
             with suppress(InvalidArguments):
-                return tool.defaults | tool.parse(self.context._call.arguments)[0]
+                data, values = tool.parse(self.context._call.arguments)
+                return as_read(tool, tool.defaults | data, values)
         return None
 
-    def news(self, stored: ToolResult | None, keeper: Host | None = None) -> Sequence[Record]:
-        """What a session is to remember, by default the call's own, given the result as stored."""
-        news = self._news.get(keeper or self._host)
-        text = None if stored is None or stored.is_error else stored.text
-        return _records(news(text)) if news else ()
+    def news(self, stored: Message) -> Sequence[Record]:
+        """What the call's own session is to remember, given the result as stored."""
+        return self._news_for(self._host, self._read, stored)
+
+    def _news_for(
+        self, keeper: Host, arguments: Arguments | None, result: Message | None
+    ) -> Sequence[Record]:
+        kept = None
+        if arguments is not None and isinstance(result, ToolResult) and not result.is_error:
+            kept = Call(result.name, arguments, result.text)
+        return _records(self._news[keeper](kept)) if keeper in self._news else ()
 
     async def tell_callers(self, stored: ToolResult) -> None:
         """Have the sessions of a sub-agent's callers remember the call."""
         for keeper, case in self._cases.items():
-            if keeper is not self._host and not keeper.has_ended:
-                kept = await keeper.as_stored(stored) if case.keeps_result else stored
-                await keeper.remember(partial(self.news, kept, keeper))
+            if keeper is self._host or keeper.has_ended:
+                continue
+            arguments, result = None, None
+            if case.keeps_result and self._read is not None and not stored.is_error:
+                call = ToolCall(stored.call_id, stored.name, json_copy(self._read))
+                reply: Any = await keeper.as_stored(AssistantMessage(tool_calls=[call]))
+                arguments = reply and reply.tool_calls[0].arguments
+                result = await keeper.as_stored(stored)
+            await keeper.remember(partial(self._news_for, keeper, arguments, result))
 
     async def _heard_by(self, keeper: Host, work: Awaitable[T]) -> T:
         """A sub-agent's failure is only a result to its caller, who must hear of a faulty rule."""

@@ -110,9 +110,9 @@ class Recorder:
             self._end_turn()
         return append.context._message
 
-    async def as_stored(self, result: ToolResult) -> ToolResult | None:
-        """What the persist hooks make of a result that is kept elsewhere than in the history."""
-        context, owed = PersistContext(self._run, result), list[Hook]()
+    async def as_stored(self, message: Message) -> Message | None:
+        """What the persist hooks make of a message that is kept elsewhere than in the history."""
+        context, owed = PersistContext(self._run, message), list[Hook]()
         try:
             await run_guards(self._run.config.chain.phases.get(PERSIST, ()), context, owed)
             context._ended("completed", None)
@@ -120,8 +120,7 @@ class Recorder:
             context._ended(status_of(refusal), refusal)
             self._run.stop.request(as_run_error(refusal))
         await pay_back(owed, context, self._run.stop.request)
-        kept = None if context.error else context.message
-        return kept if isinstance(kept, ToolResult) else None
+        return None if context.error else context.message
 
     async def save(self, *calls: OpenCall, news: Callable[[], Sequence[Record]] = tuple) -> None:
         """Commit any change to the state, with open calls and other `news`. Raises if it fails."""

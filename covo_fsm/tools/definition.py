@@ -127,6 +127,7 @@ class Tool(Generic[P, R]):
         self._context_names = signature.context_names
         self._positional = [p for p in signature.parameters if p.kind is p.POSITIONAL_ONLY]
         self._parse = parameters.parse
+        self.keyword_of = parameters.keyword_of
         self.defaults = parameters.defaults
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -169,7 +170,7 @@ class Tool(Generic[P, R]):
     def value_of(self, name: str, arguments: Mapping[str, Any]) -> Any:
         """What the function would get for one argument of a call. Or `InvalidArguments`."""
         data, values = self.parse(self.defaults | dict(arguments))
-        return values[name] if name in values else data.get(name)  # it may be an alias
+        return values.get(self.keyword_of(name), data.get(name))
 
     def bind(self, values: dict[str, Any], context: ToolContext[Any]) -> Callable[[], Any]:
         """The call of the function with parsed arguments."""

@@ -160,7 +160,9 @@ class Execution:
     async def run(self) -> None:
         """Run the middleware and the function. The value is then the context's `result`."""
         context = self._context
-        token = CALLER.set(Caller(context._host, context.call_id, self.tool.parallel))
+        tool = self.tool
+        known_as = tool.name if tool.agent is None else tool.agent.known_as or tool.name
+        token = CALLER.set(Caller(context._host, context.call_id, tool.parallel, known_as))
         try:
             self._context._result = await self._through(0)
         finally:

@@ -25,6 +25,10 @@ class Parameters:
         self.schema = self._validator.schema
         self.defaults: Arguments = {}
 
+    def keyword_of(self, name: str) -> str:
+        """The function's own name for an argument."""
+        return name
+
     def parse(self, arguments: Any) -> tuple[Arguments, Arguments]:
         """Valid arguments as JSON data, and as the function's keywords. Raises `Invalid`."""
         data = self._validator.validate(arguments)
@@ -51,6 +55,9 @@ class HintedParameters(Parameters):
         self._default_values = {f.name: f.default for f in fields if f.default is not REQUIRED}
         for name, default in self._default_values.items():
             self.defaults |= self._written(name, default)
+
+    def keyword_of(self, name: str) -> str:
+        return self._keywords.get(name, name)
 
     def _plain(self, field: Field) -> Field:
         """The field, with what a Pydantic `Field(...)` in its default or its hint says of it."""

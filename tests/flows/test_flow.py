@@ -201,6 +201,16 @@ async def test_a_signal_moves_once_and_the_model_hears_of_it_without_its_data():
     check_trace(agent.events)
 
 
+async def test_the_model_is_not_told_of_a_signal_that_no_edge_took():
+    flow = Flow()
+    flow.stage("a")
+    flow.edge("a", "a", signal="paid", when=lambda context: context.data >= 500)
+    agent = Agent(replying(), flow=flow)
+    await agent.set_stage("s", "a")
+    await agent.signal("s", "paid", data=1)
+    assert len((await agent.run("Hi.", session_id="s")).messages) == 2
+
+
 async def test_a_finished_session_still_gives_its_answer_after_a_signal():
     agent = shop(flow=checkout)
     await agent.play(calls("verify pay"), "Thanks.")

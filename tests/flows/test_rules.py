@@ -9,12 +9,14 @@ from typing import Annotated
 
 import pytest
 from attrs import evolve
-from pydantic import Field
+from pydantic import BaseModel, Field, field_validator
 
 from covo_fsm import (
     Agent,
     ApprovalRequired,
     Approve,
+    Deny,
+    MaxTurnsExceeded,
     OutcomeUnknown,
     ReplyRejected,
     RunDenied,
@@ -299,8 +301,13 @@ async def test_what_is_kept_of_a_subagents_result_passes_the_callers_persist_hoo
     def mask(context):
         if context.message.role == "tool":
             context.message = evolve(context.message, text="masked")
+        elif (made := getattr(context.message, "tool_calls", ())) and made[0].name == "verify":
+            context.message = evolve(context.message, tool_calls=[evolve(made[0], arguments={})])
 
-    rule = only("pay", after="verify", where=lambda call, earlier: earlier.result == "masked")
+    def is_masked(call, earlier):
+        return (earlier.arguments, earlier.result) == ({}, "masked")
+
+    rule = only("pay", after="verify", where=is_masked)
     agent, child = family([rule], hooks=[SimpleNamespace(before_message_persist=mask)])
     child.model.queue += [calls("verify pay")]
     await agent.play(ASK)
@@ -362,10 +369,15 @@ def by_name(order: str):
     return order
 
 
+def maybe_by_name(order: str | None):
+    return order
+
+
 MISTAKES = {
     "no tool 'pya'": lambda: [at_most(1, "pya")],
     "pay has no argument 'id'": lambda: [at_most(1, "pay", same="id")],
     "never the same": lambda: [never("pay", after=by_name, same="order")],
+    "is of type number in pay": lambda: [never("pay", after=maybe_by_name, same="order")],
     "needs after=": lambda: [never("pay", same="order")],
     "whole number first": lambda: [at_most("pay", 1)],
     "a rule takes a tool": lambda: [only([], after="pay")],
@@ -379,9 +391,75 @@ MISTAKES = {
 @pytest.mark.parametrize(("words", "rules"), MISTAKES.items(), ids=MISTAKES)
 async def test_a_mistake_is_an_error_before_any_run(words, rules):
     with pytest.raises(UsageError, match=words):
-        await shop(rules=rules(), more=[by_name]).__aenter__()
+        await shop(rules=rules(), more=[by_name, maybe_by_name]).__aenter__()
 
 
 async def test_a_mistake_in_a_subagents_rule_is_one_too():
     with pytest.raises(UsageError, match="no tool 'pya'"):
         await family(own=[never("pya")])[0].play()
+
+
+async def test_an_agent_that_outlives_its_callers_run_stays_bound():
+    async def later():
+        await ended.wait()
+        await child.run("Go.")
+
+    async def act():
+        tasks.append(asyncio.create_task(later()))
+
+    child, ended, tasks = shop(), asyncio.Event(), []
+    child.model.queue += [calls("pay verify")]
+    await shop(rules=[at_most(1, "pay")], more=[act]).play(call("act"))
+    ended.set()
+    await tasks[0]
+    assert child.ran == ["verify"]
+
+
+async def test_each_subagent_has_its_own_memory_under_whatever_name_it_is_called():
+    one, other = (shop(rules=[at_most(1, "pay", name="once")]) for _ in range(2))
+    names = {"one": one, "again": one, "other": other}
+    agent = shop(tools="", more=[each.as_tool(name, "Pays.") for name, each in names.items()])
+    for child in (one, other):
+        child.model.queue += [calls("pay"), "done"] * 3
+    await agent.play([call(name, prompt="Go.") for name in names])
+    assert one.ran == other.ran == ["pay"]
+    await agent.forget("s", "once")
+    await agent.play(call("other", prompt="Go."))
+    assert other.ran == ["pay", "pay"]
+
+
+class Transfer(BaseModel):
+    iban: str
+    euros: int = 1000
+    tidy = field_validator("iban")(lambda text: text.upper().replace(" ", ""))
+
+
+async def test_a_function_of_a_rule_sees_what_the_tool_will_get():
+    def send(transfer: Transfer, fee: Decimal):
+        return "sent"
+
+    seen = []
+    agent = shop(more=[send], rules=[never(matching(send, lambda c: seen.append(c.arguments)))])
+    await agent.play(call("send", transfer={"iban": "de 12"}, fee="1.50"))
+    assert seen == [{"transfer": {"iban": "DE12", "euros": 1000}, "fee": 1.5}]
+
+
+async def test_a_debt_that_cannot_be_paid_fails_one_run():
+    agent = shop(rules=[always("verify", after="pay")], max_turns=7)
+    with pytest.raises(MaxTurnsExceeded):
+        await agent.play(calls("pay"), *["Sorry.", calls("verify:decline")] * 3)
+    assert (await agent.play("Hello.")).output == "Hello."
+
+
+async def test_what_is_no_yes_does_not_meet_only():
+    agent = shop(rules=[only("pay", after="verify", same=lambda call: call.arguments.get("ordr"))])
+    await agent.play(calls("verify pay"))
+    renamed = shop(rules=[only("pay", after="verify", name="checked")])
+    await renamed.play(calls("verify"))
+    changed = shop(rules=[only("pay", after="cancel", name="checked")], store=renamed.store)
+    await changed.play(calls("pay"))
+    assert (agent.ran, changed.ran) == (["verify"], [])
+    with pytest.raises(UsageError, match="True or False"):
+        await shop(rules=[only("pay", after="verify", where=lambda *_: Deny())]).play(
+            calls("verify pay")
+        )
