@@ -2,22 +2,23 @@
 
 import pytest
 
-from covo_fsm import Agent
+from covo_fsm import Agent, ModelSettings
 from covo_fsm.providers import Anthropic, OpenAIChat, OpenAIResponses
 from tests.support import record
 
 pytestmark = pytest.mark.live
 
-FILLER = "The harbour was quiet, and the boats came in one by one before the rain. " * 4
+FILLER = "The harbour was quiet, and the boats came in one by one before the rain. " * 2
 
 
 def left_out(events):
     return [event for event in events if getattr(event, "name", "") == "covo_fsm.left_out"]
 
 
+@pytest.mark.timeout(900)  # the model reads the whole window again each time that it moves
 async def test_no_prompt_in_a_chat_of_40_fails_for_lack_of_room(local_model):
     model = OpenAIChat("smollm2", base_url=local_model)
-    async with Agent(model, system_prompt="Answer in one short sentence.") as agent:
+    async with Agent(model, settings=ModelSettings(stop=[",", "."])) as agent:  # or it rambles
         events = record(agent)
         for number in range(40):
             result = await agent.run(f"{FILLER}What is {number} plus 1?", session_id="s")
