@@ -355,7 +355,7 @@ class Agent(Generic[Deps, Output]):
 
     async def _read(self, session_id: str) -> Session:
         session = await Session.read(self.store, session_id)
-        if self.config.flow and session.stage is None:
+        if self.config.flow:
             session.begin_in(self.config.flow.graph.initial)
         return session
 

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from covo_fsm.errors import UsageError
 from covo_fsm.flows.parts import STAY, Edge, Stage
+from covo_fsm.hooks.chain import Hook
 from covo_fsm.machine.ordered import OrderedMachine
 from covo_fsm.tools.collection import Tools
 
@@ -101,6 +102,12 @@ class Graph:
                     }
                     machine.add_transition(trigger, source, dest, **steps)
         return machine
+
+    def guards(self, stage: str | None, trigger: str) -> list[Hook]:
+        """The guards of a trigger's edges from a stage, in order, and each once."""
+        edges = self.leaving.get(stage or "", {}).get(trigger, ())
+        guards = [guard for edge in edges for guard in edge.guard]
+        return [guard for place, guard in enumerate(guards) if guard not in guards[:place]]
 
     async def move(self, mover: Mover, trigger: str) -> bool:
         """Have the machine take the first edge that holds. Returns whether one did."""

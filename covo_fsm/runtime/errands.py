@@ -32,8 +32,7 @@ class ReplaceHistory:
     edit: Callable[[RunContext[Any]], Any]
 
     def check(self, config: Config, session: Session) -> None:
-        if not session.history.messages:
-            raise SessionNotFound(f"session {session.id!r} has no messages to go on from")
+        session.require_messages()
 
     async def do(self, run: Run, recorder: Recorder) -> None:
         with run.stop.interruptible():
@@ -67,7 +66,7 @@ class Signal:
         legal = [trigger for trigger, edges in leaving.items() if edges[0].kind == "signal"]
         if self.name not in legal:
             raise IllegalTransition(move.source, self.name, legal)
-        guards = dict.fromkeys(guard for edge in leaving[self.name] for guard in edge.guard)
+        guards = graph.guards(move.source, self.name)
         with run.stop.interruptible():
             await run_guards([Pair("flow", tuple(guards), ())], move.context, [])
         run.stop.check()

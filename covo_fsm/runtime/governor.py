@@ -50,7 +50,7 @@ class Governor:
         self.graph: Graph | None = config.flow.graph if config.flow else None
         self.config = config  # in no stage
         self._host = host
-        if self.graph and host.session.stage is None:
+        if self.graph:
             host.session.begin_in(self.graph.initial)
         # A sub-agent's session ends with its call, so its caller's remembers for it.
         keeper = host
@@ -78,14 +78,14 @@ class Governor:
             return footprint
         if self.graph and call.name in self.graph.tools:
             footprint.add(STAGE, ANY_KEY, reads=True, writes=call.name in self.graph.movers)
-        rules = [rule for each in self._host.rulebooks.values() for rule in each]
-        for rule in rules:
-            if call.name in rule.tool_names:
+        rulebooks = self._host.rulebooks.values()
+        for rules in rulebooks:
+            for rule in rules.by_tool.get(call.name, ()):
                 footprint.add_rule(rule, [call.name], self._key(rule, tool, call))
         if tool.agent is not None:
             agents = with_subagents([tool.agent])
             names = {each.name for agent in agents for each in agent.tools}
-            for rule in rules:
+            for rule in (rule for rules in rulebooks for rule in rules):
                 footprint.add_rule(rule, names, ANY_KEY)
             for rule in (rule for agent in agents for rule in agent.config.rules):
                 footprint.add_rule(rule, rule.tool_names, ANY_KEY)

@@ -59,17 +59,17 @@ class CallEnding(Move):
     async def make(self) -> ToolResult | None:
         """Returns the result as stored. If a `when` or a rule raises, the outcome is unknown."""
         outcomes: tuple[Outcome, ...] = self._passage.outcome(), "unknown"
-        for self._outcome in outcomes:
+        for outcome in outcomes:
             try:
-                await self._make()
+                await self._make(outcome)
             except BaseException as error:
                 self.run.stop.request(error)
             if self._is_tried:
                 break
         return self._stored
 
-    async def _make(self) -> None:
-        graph, outcome = self._passage.graph, self._outcome
+    async def _make(self, outcome: Outcome) -> None:
+        graph, self._outcome = self._passage.graph, outcome
         self.cause = "unknown" if outcome == "unknown" else "tool"
         with self.run.stop.patient():
             await self._passage.conclude(self._result.text, outcome)

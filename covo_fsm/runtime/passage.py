@@ -96,9 +96,7 @@ class Passage:
             execution.before_function = self._judge_again
 
     def _edge_guards(self) -> list[Hook]:
-        leaving = self.graph.leaving.get(self.context.stage or "", {}) if self.graph else {}
-        guards = [guard for edge in leaving.get(self.context.name, ()) for guard in edge.guard]
-        return [guard for place, guard in enumerate(guards) if guard not in guards[:place]]
+        return self.graph.guards(self.context.stage, self.context.name) if self.graph else []
 
     async def judge(self) -> None:
         """Ask the rules, and then the guards of the edges. Any `question` is left for later."""

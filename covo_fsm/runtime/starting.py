@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from time import monotonic
 from typing import Any
 
-from covo_fsm.errors import SessionBusy, SessionNotFound, UsageError
+from covo_fsm.errors import SessionBusy, UsageError
 from covo_fsm.flows import Flow
 from covo_fsm.machine.events import Entry
 from covo_fsm.messages import Message, Prompt, UserMessage
@@ -73,10 +73,7 @@ async def checked_input(
             raise UsageError("the prompt is empty; to go on with no new input, use continue_run")
         config.in_stage(session.stage).require_sendable(message)
         return RunInput("prompt", deps, message, prompt_id or "")
-    if not session.history.messages:
-        if session.id is None:
-            raise UsageError("give a prompt, or a session_id or history to go on from")
-        raise SessionNotFound(f"session {session.id!r} has no messages to go on from")
+    session.require_messages()
     entry: Entry = "continue" if decisions is None and not is_repeated else "resume"
     decided = await decided_calls(session, decisions or {}, config.tools, deps)
     return RunInput(entry, deps, decided=decided)

@@ -9,7 +9,7 @@ import msgspec
 from attrs import evolve
 
 from covo_fsm._support.json import dumps, json_copy, loads
-from covo_fsm.errors import InvalidHistory, StoreError, UsageError
+from covo_fsm.errors import InvalidHistory, SessionNotFound, StoreError, UsageError
 from covo_fsm.messages import AssistantMessage, Message, ToolResult, UserMessage
 from covo_fsm.result import Decision, PendingCall, SessionView
 from covo_fsm.sessions import state as states
@@ -178,6 +178,14 @@ class Session:
         is_stored = self._journal is not None
         return is_stored and (self._snapshot() != self._stored[0] or bool(self.state_error))
 
+    def require_messages(self) -> None:
+        """Raise unless there is a conversation to go on from."""
+        if self.history.messages:
+            return
+        if self.id is None:
+            raise UsageError("give a prompt, or a session_id or history to go on from")
+        raise SessionNotFound(f"session {self.id!r} has no messages to go on from")
+
     def view(self) -> SessionView:
         """What applications see of the session."""
         prompt_ids = tuple(filter(None, self.prompt_ids))
@@ -187,8 +195,9 @@ class Session:
     # Writing
 
     def begin_in(self, stage: str) -> None:
-        """Give a session its first stage. That alone is no reason to write."""
-        self.stage, self._first = stage, [StageRecord(stage)]
+        """Give the session its first stage, unless it has one. That alone is not written."""
+        if self.stage is None:
+            self.stage, self._first = stage, [StageRecord(stage)]
 
     async def append(
         self,
