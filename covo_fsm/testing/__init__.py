@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from covo_fsm._support.lazy import lazy_names
 from covo_fsm.machine.follow import TraceViolation, check_trace, read_trace
 from covo_fsm.testing.event_schema import event_schema
+from covo_fsm.testing.report import Report
 from covo_fsm.testing.scenario import Fault, Step
 from covo_fsm.testing.scripted import ScriptedProvider, call
 from covo_fsm.testing.switches import forbid_model_requests, use_model
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 __all__ = [
     "AgentMachine",
     "Fault",
+    "Report",
     "ScriptedProvider",
     "Step",
     "TraceViolation",

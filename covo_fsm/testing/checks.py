@@ -12,6 +12,7 @@ from covo_fsm.hooks.extensions import Extension
 from covo_fsm.sessions.store import Store
 from covo_fsm.testing.harness import Harness
 from covo_fsm.testing.laws import Violation, unexpected
+from covo_fsm.testing.report import Report
 from covo_fsm.testing.runner import TIMEOUT, Runner
 from covo_fsm.testing.scenario import Scenario
 from covo_fsm.testing.search import IMPATIENCE, Trial, search
@@ -45,14 +46,14 @@ def _check(
     factory: Callable[[], Any],
     as_options: Callable[[Any], Mapping[str, Any]],
     options: CheckOptions,
-) -> None:
+) -> Report:
     __tracebackhide__ = True
     _require_factory(check, factory)
     if unknown := options.keys() - CheckOptions.__annotations__:
         raise UsageError(f"{check} has no option {min(unknown)!r}")
     settings: dict[str, Any] = dict(options)
     only = settings.pop("scenario", None)
-    whole = name_of(factory)
+    whole, report = name_of(factory), Report()
     parts: dict[tuple[str, int], str] = {}  # names, by option and place
 
     def make(without: tuple[str, int] | None = None, **changes: Any) -> Harness:
@@ -66,7 +67,7 @@ def _check(
             key, place = without
             given[key] = [part for n, part in enumerate(given[key]) if n != place]
         try:
-            return Harness(given, **settings | changes)
+            return Harness(given, report=report, **settings | changes)
         except UsageError as error:
             raise unexpected(error) from error
 
@@ -85,7 +86,7 @@ def _check(
     with forbid_model_requests():
         trial = search(make) if only is None else Trial(make, only, hurried=False)
         if trial is None or trial.violation is None:
-            return
+            return report
         blamed = culprit(trial.scenario)
     name = getattr(factory, "__name__", "")
     shown = [f"{key}={value!r}" for key, value in settings.items() if key != "deps"]
@@ -99,16 +100,18 @@ def _check(
     ) from trial.violation.__cause__
 
 
-def check_extension(factory: Callable[[], Extension], **options: Unpack[CheckOptions]) -> None:
+def check_extension(factory: Callable[[], Extension], **options: Unpack[CheckOptions]) -> Report:
     """Check an extension. Its tools really run, unless `run_tools=False`."""
     __tracebackhide__ = True
-    _check("check_extension", factory, lambda extension: {"extensions": [extension]}, options)
+    return _check(
+        "check_extension", factory, lambda extension: {"extensions": [extension]}, options
+    )
 
 
-def check_hook(factory: Callable[[], object], **options: Unpack[CheckOptions]) -> None:
+def check_hook(factory: Callable[[], object], **options: Unpack[CheckOptions]) -> Report:
     """Check a lifecycle hook."""
     __tracebackhide__ = True
-    _check("check_hook", factory, lambda hook: {"hooks": [hook]}, options)
+    return _check("check_hook", factory, lambda hook: {"hooks": [hook]}, options)
 
 
 def _options_of(agent: object) -> Mapping[str, Any]:
@@ -119,17 +122,17 @@ def _options_of(agent: object) -> Mapping[str, Any]:
     return {name: getattr(agent.config, name) for name in names}
 
 
-def check_agent(factory: Callable[[], Agent[Any, Any]], **options: Unpack[CheckOptions]) -> None:
+def check_agent(factory: Callable[[], Agent[Any, Any]], **options: Unpack[CheckOptions]) -> Report:
     """Check an agent's parts, on a scripted model and a memory store.
 
     Its tools do not run, unless `run_tools=True`.
     """
     __tracebackhide__ = True
     options.setdefault("run_tools", False)
-    _check("check_agent", factory, _options_of, options)
+    return _check("check_agent", factory, _options_of, options)
 
 
-def check_store(factory: Callable[[], Store], **options: Unpack[CheckOptions]) -> None:
+def check_store(factory: Callable[[], Store], **options: Unpack[CheckOptions]) -> Report:
     """Check a store against its contract, then under an agent. It deletes what it has written."""
     __tracebackhide__ = True
     _require_factory("check_store", factory)
@@ -139,4 +142,4 @@ def check_store(factory: Callable[[], Store], **options: Unpack[CheckOptions]) -
                 runner.run(check_contract(factory, options.get("timeout", TIMEOUT)))
         except Violation as violation:
             raise AssertionError(f"With {name_of(factory)}, {violation}") from violation.__cause__
-    _check("check_store", factory, lambda store: {"store": store}, options)
+    return _check("check_store", factory, lambda store: {"store": store}, options)

@@ -21,6 +21,7 @@ from covo_fsm.testing.kit_tools import kit_tools
 from covo_fsm.testing.laws import Law, Violation, unexpected
 from covo_fsm.testing.model import Model
 from covo_fsm.testing.probes import Probes
+from covo_fsm.testing.report import Report
 from covo_fsm.testing.run_laws import RUN_LAWS
 from covo_fsm.testing.runner import (
     OPENING,
@@ -81,6 +82,7 @@ class Harness:
         timeout: float = TIMEOUT,
         holds_updates: bool = False,
         wraps_tools: bool = True,
+        report: Report | None = None,
     ) -> None:
         store = options.get("store")
         self._store = CrashingStore(MemoryStore() if store is None else store, _writing)
@@ -92,6 +94,7 @@ class Harness:
         )
         self.seen: list[Seen] = []
         self.timeout = timeout
+        self._report = report or Report()
         self._is_alone = options.keys() <= {"store"}
         self._deps = deps
         self._prefix = f"kit-{os.urandom(6).hex()}-"
@@ -191,6 +194,9 @@ class Harness:
         seen.stored, seen.pending = view.messages, view.pending
         session.offered += session_laws.offered(seen)
         session.has_lost_writes |= seen.has_lost_writes
+        self._report.count(seen.events)
+        self._report.hooks.update(c.phase for c in seen.hook_calls if c.probe == "inner")
+        self._report.faults.update(fault.kind for fault in step.faults)
         self._judge(seen)
 
     def _judge(self, seen: Seen) -> None:

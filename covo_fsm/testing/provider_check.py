@@ -18,6 +18,7 @@ from covo_fsm.machine.follow import check_trace
 from covo_fsm.model import Delta, Finish, ModelRequest, Provider, ReplyItem
 from covo_fsm.runtime.reply import Reply
 from covo_fsm.testing.laws import Law, Violation
+from covo_fsm.testing.report import Report
 from covo_fsm.testing.runner import Runner, check_tasks, within
 
 PROMPT = "what is 17+25, use the add tool"
@@ -35,7 +36,7 @@ def check_provider(
     factory: Callable[..., Provider],
     *,
     server: Callable[[httpx.Request], httpx.Response] | None = None,
-) -> None:
+) -> Report:
     """Check a provider over two sessions, with a tool, and a stop at each event of a run.
 
     With `server`, a stand-in for its API, `factory` is given an `httpx.AsyncClient` that leads
@@ -49,6 +50,7 @@ def check_provider(
     except Violation as violation:
         message = f"With {check.culprit}, {violation}\nIt happened {check.doing}."
         raise AssertionError(message) from violation.__cause__
+    return check.report
 
 
 class _Body(httpx.AsyncByteStream):
@@ -79,6 +81,7 @@ class _Check:
         self.last: tuple[httpx.Response, bytes] | None = None
         self.instead: Callable[[], httpx.Response] | None = None
         self.keys: set[str] = set()
+        self.report = Report()
 
     def make(self) -> Provider:
         transport = httpx.MockTransport(self._serve)
@@ -133,6 +136,7 @@ class _Check:
                     await agent.run(PROMPT, session_id=session_id)
                 await self._nothing_left(allowed, spy.provider, events)
         check_trace(events)
+        self.report.count(events)
         for violation in spy.found:
             raise violation
         return events
