@@ -85,6 +85,7 @@ from covo_fsm.machine.events import (
 from covo_fsm.machine.lifecycle import Lifecycle
 from covo_fsm.messages import (
     AssistantMessage,
+    Citation,
     File,
     Image,
     Message,
@@ -113,6 +114,7 @@ from covo_fsm.tools import notes as call_notes
 from covo_fsm.tools.collection import Tools
 from covo_fsm.tools.definition import Tool, ToolOptions, tool
 from covo_fsm.tools.results import UnfaithfulResult
+from covo_fsm.tools.web_search import WebSearch
 
 __all__ = [
     "Agent",
@@ -128,6 +130,7 @@ __all__ = [
     "BaseLifecycleHook",
     "BatchContext",
     "CallNext",
+    "Citation",
     "Config",
     "ContextOverflow",
     "CovoError",
@@ -218,6 +221,7 @@ __all__ = [
     "Usage",
     "UsageError",
     "UserMessage",
+    "WebSearch",
     "call_notes",
     "current_run",
     "from_json",

@@ -1,6 +1,7 @@
 """The messages of a conversation, the same for every provider."""
 
 import base64
+import re
 from collections.abc import Iterable, Sequence
 from os import PathLike
 from typing import Any, ClassVar, Literal, Self
@@ -9,6 +10,9 @@ from attrs import field, frozen
 
 from covo_fsm._support.json import read_only, well_formed
 from covo_fsm.errors import UsageError
+
+WRITTEN_IF_SET = {"json": "if set"}  # marks a field that JSON leaves out while it has its default
+WEB_ADDRESS = re.compile(r"(?ai)https?://[^\x00-\x1f\x7f]+")
 
 
 @frozen
@@ -107,6 +111,14 @@ class ToolCall:
 
 
 @frozen
+class Citation:
+    """A web page that a reply draws on. `title` is plain text, and empty if none was given."""
+
+    url: str = field(converter=well_formed)
+    title: str = field(default="", converter=well_formed)
+
+
+@frozen
 class Native:
     """Data of one provider's own, such as signed reasoning. It goes back to that provider alone."""
 
@@ -132,6 +144,19 @@ def _calls(calls: Iterable[ToolCall]) -> tuple[ToolCall, ...]:
     return tuple(calls)
 
 
+def _web_pages(citations: Iterable[Citation]) -> tuple[Citation, ...]:
+    """Each page once. Applications make links of them, so a `javascript:` URL must not pass."""
+    if not citations:
+        return ()
+    pages: dict[str, Citation] = {}
+    for each in citations:
+        if not isinstance(each, Citation):
+            raise UsageError(f"citations is a list of Citation(url, title), not of {each!r:.60}")
+        if WEB_ADDRESS.fullmatch(each.url):
+            pages.setdefault(each.url, each)
+    return tuple(pages.values())
+
+
 @frozen
 class UserMessage(_Message):
     """A prompt: text, or a sequence of text, images and files."""
@@ -152,7 +177,10 @@ class UserMessage(_Message):
 
 @frozen
 class AssistantMessage(_Message):
-    """A model's reply. An `unfinished` one was paused by its provider, and goes back to it."""
+    """A model's reply. An `unfinished` one was paused by its provider, and goes back to it.
+
+    `citations` has its sources in order, each once. Only http and https addresses are kept.
+    """
 
     role: ClassVar[Literal["assistant"]] = "assistant"
     text: str = field(default="", converter=well_formed)
@@ -160,6 +188,9 @@ class AssistantMessage(_Message):
     tool_calls: tuple[ToolCall, ...] = field(default=(), converter=_calls)
     native: Native | None = None
     unfinished: bool = False
+    citations: tuple[Citation, ...] = field(
+        default=(), converter=_web_pages, metadata=WRITTEN_IF_SET
+    )
 
 
 @frozen

@@ -7,7 +7,7 @@ from attrs import asdict, define, evolve, field, frozen
 
 from covo_fsm._support.json import json_copy, read_only
 from covo_fsm.errors import UsageError
-from covo_fsm.messages import Message, Native, Usage
+from covo_fsm.messages import Citation, Message, Native, Usage
 
 DeltaKind = Literal["text", "thinking", "tool_call"]
 FinishReason = Literal["stop", "length", "filter", "refusal", "pause", "malformed"]
@@ -78,6 +78,14 @@ class ToolSpec:
 
 
 @frozen
+class SearchSpec(ToolSpec):
+    """Among a request's tools, it asks for the provider's own web search. It is no function."""
+
+    allowed_domains: tuple[str, ...] | None = None
+    max_uses: int | None = None
+
+
+@frozen
 class OutputSpec:
     """The JSON Schema, of an object, that the answer must fit."""
 
@@ -134,6 +142,7 @@ class Finish:
     native: Native | None = None
     response_id: str = ""
     model: str = ""
+    citations: tuple[Citation, ...] = ()
 
 
 ReplyItem = Delta | Usage | Finish
@@ -144,7 +153,9 @@ class Provider(Protocol):
     """A model.
 
     It may also have a `name` for events; `async def aclose()`, which the agent calls as it closes;
-    and `accept(message)`, which raises `UnsupportedContent` before such a message is stored.
+    and `accept(message)`, which raises `UnsupportedContent` before such a message is stored. One
+    that can search the web has `accept_search(search, functions)`, which raises `UsageError` if it
+    cannot follow this `SearchSpec` beside these other tools.
     """
 
     def stream(self, request: ModelRequest) -> AsyncGenerator[ReplyItem, None]:

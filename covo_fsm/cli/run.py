@@ -15,7 +15,7 @@ from covo_fsm.cli.loading import load_agent
 from covo_fsm.cli.tree import TreePrinter
 from covo_fsm.errors import CovoError
 from covo_fsm.machine.event_json import to_json
-from covo_fsm.machine.events import AgentEvent
+from covo_fsm.machine.events import AgentEvent, MessageEnd
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -62,6 +62,10 @@ def print_run(agent: Agent[Any, Any], prompt: str, format: str, session_id: str 
                 out.write(printable(to_json(event)) + "\n")
             else:
                 tree(event)
+                for source in event.message.citations if isinstance(event, MessageEnd) else ():
+                    out.write(
+                        printable(f"      source {source.url} {source.title}").rstrip() + "\n"
+                    )
             out.flush()
         except OSError:  # it stops the run; the closing events would each fail the same way
             os.dup2(os.open(os.devnull, os.O_WRONLY), out.fileno())

@@ -10,8 +10,7 @@ import attrs
 
 from covo_fsm._support.json import TOO_DEEP, bounded
 from covo_fsm.errors import InvalidFormat
-from covo_fsm.machine.events import WRITTEN_IF_SET
-from covo_fsm.messages import File, Image, Message, Part
+from covo_fsm.messages import WRITTEN_IF_SET, File, Image, Message, Part
 from covo_fsm.result import Approve, Decision, Reject
 
 if TYPE_CHECKING:

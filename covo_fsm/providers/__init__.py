@@ -3,7 +3,16 @@
 from typing import TYPE_CHECKING
 
 from covo_fsm._support.lazy import lazy_names
-from covo_fsm.model import Delta, Finish, ModelRequest, OutputSpec, Provider, ReplyItem, ToolSpec
+from covo_fsm.model import (
+    Delta,
+    Finish,
+    ModelRequest,
+    OutputSpec,
+    Provider,
+    ReplyItem,
+    SearchSpec,
+    ToolSpec,
+)
 
 if TYPE_CHECKING:
     from covo_fsm.providers.anthropic import Anthropic
@@ -23,6 +32,7 @@ __all__ = [
     "OutputSpec",
     "Provider",
     "ReplyItem",
+    "SearchSpec",
     "ToolSpec",
     "example",
 ]

@@ -168,6 +168,8 @@ class AnthropicReader(Reader):
         if not self.done or not self._stop_reason:
             return None
         reason = FINISH_REASONS.get(self._stop_reason, "filter")
+        for opened in self._blocks.values():
+            self.cite(opened.block.get("citations"))
         if reason not in ("stop", "pause", "malformed"):
             return Finish(reason, "" if reason == "refusal" else self._stop_reason)
         layout = []

@@ -29,6 +29,7 @@ class Family(NamedTuple):
     binds_thinking: bool = False  # to the system prompt, the tools and the messages before it
     # Google
     signs_calls: bool = True  # on Vertex, others refuse a call's id too
+    search_with_tools: bool = True
 
 
 ANY = Family()
@@ -56,7 +57,13 @@ _CLAUDE_5 = Family(
 _CLAUDE = _CLAUDE_5._replace(
     efforts="low medium high xhigh max", forced_calls=False, binds_thinking=True
 )
-_GEMINI_2 = Family("google", efforts="none", json_schema_with_tools=False, signs_calls=False)
+_GEMINI_2 = Family(
+    "google",
+    efforts="none",
+    json_schema_with_tools=False,
+    signs_calls=False,
+    search_with_tools=False,
+)
 _GEMINI = Family("google", efforts="low medium high")
 
 _NO_MINOR = r"(?![-.]\d\b)"

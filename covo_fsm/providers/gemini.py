@@ -39,7 +39,7 @@ class GeminiWire(Wire):
             request = evolve(request, tools=())
         tools = self.each_once(request.tools, _tool)
         schema = request.output and schemas.fitted(request.output, schemas.GEMINI)
-        if tools and one_or_other:
+        if one_or_other and (tools or settings.extra.get("tools")):
             schema = None
         effort = settings.reasoning_effort and settings.reasoning_effort.upper()
         budget = settings.thinking_budget  # the API refuses the two together
@@ -113,9 +113,9 @@ def _tool(tool: ToolSpec) -> bytes:
 
 
 def _tool_config(choice: str | None) -> Block | None:
-    if choice is None:
+    if choice is None or choice == "auto":  # the default, which beside a search may not be named
         return None
-    mode = {"auto": "AUTO", "none": "NONE", "required": "ANY"}.get(choice)
+    mode = {"none": "NONE", "required": "ANY"}.get(choice)
     named = {"mode": "ANY", "allowedFunctionNames": [choice]}
     return {"functionCallingConfig": {"mode": mode} if mode else named}
 

@@ -24,6 +24,8 @@ class _Candidate(Struct, gc=False, rename="camel"):
     index: int = 0
     content: _Content | None = None
     finish_reason: str | None = None
+    grounding_metadata: Block | None = None
+    citation_metadata: Block | None = None
 
 
 class _Usage(Struct, gc=False, rename="camel"):
@@ -93,6 +95,10 @@ class GeminiReader(Reader):
             if candidate.index == 0:
                 for part in (candidate.content and candidate.content.parts) or ():
                     items += self._read_part(part)
+                if grounding := candidate.grounding_metadata:
+                    self.cite(grounding.get("groundingChunks"))
+                if quoted := candidate.citation_metadata:  # Vertex has the second name
+                    self.cite(quoted.get("citationSources") or quoted.get("citations"))
                 if candidate.finish_reason and self._finish_reason in ("", "STOP"):
                     self._finish_reason = candidate.finish_reason
         if chunk.prompt_feedback:

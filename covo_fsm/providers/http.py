@@ -1,7 +1,7 @@
 """The one HTTP layer under every provider. httpx is imported at the first request."""
 
 import sys
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, ClassVar
@@ -13,7 +13,7 @@ from covo_fsm._support.credentials import checked_headers, without_secrets
 from covo_fsm._support.json import well_formed
 from covo_fsm.errors import ProviderError, TransportError, UsageError
 from covo_fsm.messages import Message
-from covo_fsm.model import Finish, ModelRequest, ReplyItem
+from covo_fsm.model import Finish, ModelRequest, ReplyItem, SearchSpec, ToolSpec
 from covo_fsm.providers.endpoint import Endpoint
 from covo_fsm.providers.exchange import ClientExchange, Exchange, PoolExchange
 from covo_fsm.providers.failures import Failed, error_in, provider_error
@@ -65,6 +65,8 @@ class HttpProvider:
         # With no vendor named, Chat Completions stands for any server, so its address tells.
         any_server = vendor is None and self.default_vendor == "openai"
         rules = endpoint.owner if any_server else endpoint.vendor
+        if vendor is None:  # a server that only speaks the protocol may ignore a search
+            rules = rules._replace(search=endpoint.owner.search)
         maker = self.wire_class.maker
         family = family_of(model, maker, is_makers_host=endpoint.owner.maker == maker)
         self._wire = self.wire_class(model, endpoint.address, rules, family, stream)
@@ -94,6 +96,10 @@ class HttpProvider:
     def accept(self, message: Message) -> None:
         """Raise `UnsupportedContent` if this message could not be sent."""
         self._wire.encoded([message])
+
+    def accept_search(self, search: SearchSpec, functions: Sequence[ToolSpec]) -> None:
+        """Raise `UsageError` if the model cannot run this search, beside these other tools."""
+        self._wire.search_fields(search, functions)
 
     async def stream(self, request: ModelRequest) -> AsyncGenerator[ReplyItem, None]:
         """Send one request, and yield the pieces of its reply."""

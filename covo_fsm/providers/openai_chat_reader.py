@@ -52,6 +52,8 @@ class _Piece(Struct, gc=False):
     reasoning: str | None = None
     reasoning_details: list[dict[str, Any]] | None = None
     extra_content: dict[str, Any] | None = None
+    annotations: Any = None
+    executed_tools: Any = None  # Groq's searches
 
 
 class _Choice(Struct, gc=False):
@@ -85,6 +87,8 @@ class _Chunk(Struct, gc=False):
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
     x_groq: _Groq | None = None
+    citations: Any = None  # bare URLs, from Perplexity, xAI and their gateways
+    search_results: Any = None  # the same, with titles
     error: Any = None
 
 
@@ -122,6 +126,9 @@ class ChatReader(Reader):
             raise Failed(chunk.error)
         if not (self.response_id and self.model):
             self.identify(chunk.id, chunk.model)
+        if chunk.citations or chunk.search_results:
+            self.cite(chunk.citations)
+            self.cite(chunk.search_results)
         items: list[ReplyItem] = []
         for choice in chunk.choices or ():
             if choice.index:  # with n > 1, the first alone is the reply
@@ -147,6 +154,9 @@ class ChatReader(Reader):
                 items.append(Delta("text", content))
             else:
                 items += _content_parts(content)
+        if piece.annotations or piece.executed_tools:
+            self.cite(piece.annotations)
+            self.cite(piece.executed_tools)
         if piece.refusal:
             self._refusal.append(piece.refusal)
         if piece.extra_content:

@@ -53,6 +53,7 @@ class _Event(Struct, gc=False):
     output_index: int | None = None
     item_id: str | None = None
     item: Block | None = None
+    annotation: Any = None
     response: _Response | None = None
     error: Any = None
     code: Any = None
@@ -114,6 +115,7 @@ class ResponsesReader(Reader):
             if event.type == "response.created" and self._items:
                 raise TransportError(RESTARTED, retryable=True)
             self.identify(event.response.id, event.response.model)
+        self.cite([event.annotation])
         return None if event.output_index is None else ()  # the work of a server's tool counts
 
     def whole(self, body: bytes) -> Sequence[ReplyItem]:
@@ -207,6 +209,11 @@ class ResponsesReader(Reader):
         if self._ending is None:
             return None
         response, status = self._ending
+        # A gateway may put a message's annotations in only one of these places.
+        for block in (*(item.block for item in self._items), *(response.output or ())):
+            if block["type"] == "message":
+                for part in block.get("content") or ():
+                    self.cite(part.get("annotations"))
         if "incomplete" in (status, response.status) or any(
             item.done and item.block.get("status") == "incomplete" and item.kind
             for item in self._items

@@ -10,7 +10,7 @@ from attrs import evolve
 
 from covo_fsm._support.json import WrittenFloat, dumps, parse_bounded, well_formed
 from covo_fsm.errors import ProviderError
-from covo_fsm.messages import Native
+from covo_fsm.messages import Citation, Native
 from covo_fsm.model import Finish, ReplyItem
 from covo_fsm.providers.calls import Calls
 from covo_fsm.providers.failures import excerpt
@@ -56,6 +56,7 @@ class Reader:
         self.calls = Calls()
         self.think_tags = ThinkTags()
         self.response_id = self.model = ""
+        self._titles: dict[str, str] = {}  # of the sources, by URL
         self._size = 0
 
     def event(self, data: bytes) -> Sequence[ReplyItem] | None:
@@ -99,7 +100,8 @@ class Reader:
         except NONSENSE as error:
             raise Unreadable(str(error)) from None
         if finish:
-            yield evolve(finish, response_id=self.response_id, model=self.model)
+            cited = tuple(map(Citation, self._titles, self._titles.values()))
+            yield evolve(finish, response_id=self.response_id, model=self.model, citations=cited)
 
     def _read_rest(self) -> Iterator[ReplyItem]:
         """A reply that was not streamed is all stray text."""
@@ -118,6 +120,21 @@ class Reader:
             self.response_id = well_formed(response_id)
         if not self.model and isinstance(model, str):
             self.model = well_formed(model)
+
+    def cite(self, sources: object) -> None:
+        """Note a list of sources, in any vendor's form. An odd one is no reason to lose a reply."""
+        for source in sources if isinstance(sources, list) else ():
+            match source:
+                case str(url):
+                    self._titles.setdefault(url, "")
+                case {"url": str(url)} | {"uri": str(url)} | {"source": str(url)}:
+                    title = source.get("title")
+                    if not self._titles.get(url):
+                        self._titles[url] = title if isinstance(title, str) else ""
+                case {"results": results}:
+                    self.cite(results)
+                case dict():  # a wrapper, such as {"web": {...}}
+                    self.cite([inner for inner in source.values() if isinstance(inner, dict)])
 
     def native(self, layout: Layout) -> Native | None:
         """What to keep of a reply's layout: nothing, if it is just some text and then calls."""

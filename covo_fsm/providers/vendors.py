@@ -25,6 +25,7 @@ class Vendor(NamedTuple):
     files: str = ".+"
     urls: bool = True  # it fetches an attachment
     json_schema: bool = True  # it holds the answer to one
+    search: str = ""  # the name of its web search in `search.py`, if it has one
     # The rest is about Chat Completions.
     document_url: bool = False  # the form of a PDF, in place of `file`
     token_limit: str = "max_tokens"
@@ -49,6 +50,7 @@ _OPENAI = Vendor(
     "OPENAI_BASE_URL",
     hosts=r"([\w-]+\.)?api\.openai\.com",
     maker="openai",
+    search="openai",
     responses=True,
     images=WEB_IMAGES,
     token_limit=NEW_LIMIT,
@@ -62,6 +64,7 @@ _GEMINI = Vendor(
     "/v1beta",
     hosts=r"generativelanguage\.googleapis\.com",
     maker="google",
+    search="google",
     images=f"{WEB_IMAGES}|image/hei[cf]",
     files="(audio|video|text)/.+|application/(pdf|json)",
 )
@@ -73,6 +76,7 @@ _ANTHROPIC = Vendor(
     "/v1",
     hosts=r"api\.anthropic\.com",
     maker="anthropic",
+    search="anthropic",
     images=WEB_IMAGES,
 )
 # Any other server: what most of them take. Local ones hold every token to a schema, which would
@@ -127,6 +131,7 @@ _ON_BEDROCK: dict[str, Any] = {
     "address_variable": "AWS_REGION",
     "hosts": r"bedrock-\w+\.[\w-]+\.(api\.aws|amazonaws\.com)",
     "cloud": "bedrock",
+    "search": "",
 }
 
 VENDORS = {
@@ -144,7 +149,7 @@ VENDORS = {
         address_variable="AZURE_OPENAI_ENDPOINT",
         hosts=r".+\.(openai|cognitiveservices|services\.ai)\.azure\.(com|us|cn)",
     ),
-    "vertex": _GEMINI._replace(**_ON_VERTEX),
+    "vertex": _GEMINI._replace(**_ON_VERTEX, search="vertex"),
     "bedrock": GENERIC._replace(**_ON_BEDROCK, url_variable=_BEDROCK_URL, default_path="/v1"),
     "deepseek": Vendor(
         CHAT,
@@ -161,6 +166,7 @@ VENDORS = {
         "https://api.groq.com/openai/v1",
         "GROQ_API_KEY",
         hosts=r"api\.groq\.com",
+        search="groq",
         files="",
         token_limit=NEW_LIMIT,
         echoes_reasoning=False,
@@ -185,6 +191,7 @@ VENDORS = {
         "https://openrouter.ai/api/v1",
         "OPENROUTER_API_KEY",
         hosts=r"openrouter\.ai",
+        search="openrouter",
         token_limit=NEW_LIMIT,
     ),
     "qwen": Vendor(

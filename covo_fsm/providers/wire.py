@@ -12,11 +12,12 @@ from attrs import evolve
 
 from covo_fsm._support.json import dumps
 from covo_fsm._support.log import logger
-from covo_fsm.errors import InvalidHistory, UnsupportedContent
+from covo_fsm.errors import InvalidHistory, UnsupportedContent, UsageError
 from covo_fsm.messages import AssistantMessage, Image, Message, UserMessage
-from covo_fsm.model import ModelRequest, ToolSpec
+from covo_fsm.model import ModelRequest, SearchSpec, ToolSpec
 from covo_fsm.providers.families import Family
 from covo_fsm.providers.reader import NONSENSE, Reader
+from covo_fsm.providers.search import OPTIONS, SWITCHES
 from covo_fsm.providers.settings import changes
 from covo_fsm.providers.vendors import Vendor
 
@@ -70,6 +71,8 @@ class Wire:
         """The request as JSON, in the model's terms, with the user's `extra` merged in."""
         if request.settings is not self._taken_as_it_is:
             request = self._in_its_terms(request)
+        if SearchSpec in map(type, request.tools):
+            request = self._with_search_as_extra(request)
         fields, extra = present(self.fields(_with_turns_to_go_on(request))), request.settings.extra
         return dumps(merged(fields, extra) if extra else fields)
 
@@ -86,6 +89,37 @@ class Wire:
                 self._warned_of.add(name)
                 log.warning(LEFT_OUT, self.model, self.name, name, getattr(settings, name))
         return request
+
+    def _with_search_as_extra(self, request: ModelRequest) -> ModelRequest:
+        """The same request, as a user would write it who knew this vendor's switch."""
+        settings, extra = request.settings, request.settings.extra
+        search = next(tool for tool in request.tools if isinstance(tool, SearchSpec))
+        functions = tuple(tool for tool in request.tools if tool is not search)
+        choice = request.tool_choice
+        if choice == search.name or (choice == "required" and not functions):
+            raise UsageError("tool_choice cannot force WebSearch; ask for a search in the prompt")
+        if choice != "none":
+            ours = self.search_fields(search, functions)
+            extra = {**extra, **merged(ours, extra)}  # their `None` has yet to remove its field
+            if "tools" in ours:
+                extra["tools"] = [*ours["tools"], *(settings.extra.get("tools") or ())]
+        return evolve(request, tools=functions, settings=evolve(settings, extra=extra))
+
+    def search_fields(self, search: SearchSpec, functions: Sequence[ToolSpec]) -> dict[str, Any]:
+        """The fields that turn this search on. Or `UsageError`."""
+        switch = SWITCHES.get((self.vendor.search, self.name))
+        options = present({name: getattr(search, name) for name in OPTIONS})
+        if switch is None:
+            problem = "we know of no search there. If it is a gateway to one, name the vendor="
+        elif switch.models not in self.model:
+            problem = f"in this protocol, only the {switch.models} models can"
+        elif refused := options.keys() - switch.options:
+            problem = f"its search has no {min(refused)}"
+        elif functions and not self.family.search_with_tools:
+            problem = "not beside other tools. Use a later model, or search in a sub-agent"
+        else:
+            return present(switch.fields(options, self.family))
+        raise UsageError(f"{self._described} cannot run WebSearch: {problem}")
 
     def fields(self, request: ModelRequest) -> dict[str, Any]:
         """The fields of the request. Those that are `None` are not sent."""

@@ -101,6 +101,7 @@ class Reply:
             ],
             self.finish.native if self.finish else None,
             self.finish is not None and self.finish.reason == "pause",
+            self.finish.citations if self.finish else (),
         )
 
     def require_whole(self, message: AssistantMessage) -> None:

@@ -75,6 +75,7 @@ def _pieces(reply: Any) -> Iterator[Any]:
         if isinstance(piece, AssistantMessage):
             if piece.thinking:
                 yield Delta("thinking", piece.thinking)
-            yield from (piece.text, *piece.tool_calls, Finish(native=piece.native))
+            yield from (piece.text, *piece.tool_calls)
+            yield Finish(native=piece.native, citations=piece.citations)
         else:
             yield piece

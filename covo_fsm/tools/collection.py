@@ -5,8 +5,9 @@ from typing import Any
 
 from covo_fsm._support.callbacks import awaited
 from covo_fsm.errors import InvalidArguments, UsageError
+from covo_fsm.hooks.chain import name_of
 from covo_fsm.hooks.contexts import RunContext
-from covo_fsm.model import ToolSpec
+from covo_fsm.model import Provider, SearchSpec, ToolSpec
 from covo_fsm.tools.definition import Tool, from_function
 
 
@@ -24,6 +25,7 @@ class Tools:
             self._by_name[tool.name] = tool
         self.agents = [tool.agent for tool in self if tool.agent is not None]
         self._specs = tuple(tool.spec for tool in self)
+        self.search = next((spec for spec in self._specs if isinstance(spec, SearchSpec)), None)
         self._all_enabled = all(tool.options.enabled is True for tool in self)
 
     def __iter__(self) -> Iterator[Tool]:
@@ -47,6 +49,16 @@ class Tools:
         """The tool of this name, if there is one."""
         return self._by_name.get(name)
 
+    def require_search(self, models: Iterable[Provider]) -> None:
+        """Raise `UsageError` if there is a search here that one of these models cannot run."""
+        if self.search is None or self[self.search.name].options.enabled is False:
+            return
+        functions = [spec for spec in self._specs if spec is not self.search]
+        for model in models:
+            if not hasattr(model, "accept_search"):
+                raise UsageError(f"{name_of(model)} cannot run WebSearch: it has no accept_search")
+            model.accept_search(self.search, functions)
+
     async def enabled(self, context: RunContext[Any]) -> tuple[ToolSpec, ...]:
         """What a model is offered now."""
         if self._all_enabled:
@@ -54,7 +66,9 @@ class Tools:
         return tuple([tool.spec for tool in self if await _is_enabled(tool, context)])
 
     def was_offered(self, name: str, offered: tuple[ToolSpec, ...] | None) -> bool:
-        """Whether a request had this tool. `None` stands for a request that had them all."""
+        """Whether a request had this function. `None` stands for a request that had them all."""
+        if self.search and name == self.search.name:
+            return False
         if offered is None or offered is self._specs:
             return name in self._by_name
         return name in self._by_name and any(spec.name == name for spec in offered)
