@@ -195,7 +195,13 @@ class AssistantMessage(_Message):
 
 @frozen
 class ToolResult(_Message):
-    """What the model is told about one call. `decided_by` names who approved or rejected it."""
+    """What the model is told about one call.
+
+    Attributes:
+        decided_by: Who approved or rejected the call.
+        approved: Whether a person approved it.
+        in_doubt: Whether it may have taken effect, although it is an error.
+    """
 
     role: ClassVar[Literal["tool"]] = "tool"
     call_id: str
@@ -204,6 +210,8 @@ class ToolResult(_Message):
     is_error: bool = False
     attachments: tuple[Image | File, ...] = ()
     decided_by: str | None = None
+    approved: bool = field(default=False, eq=False, metadata=WRITTEN_IF_SET)
+    in_doubt: bool = field(default=False, eq=False, metadata=WRITTEN_IF_SET)
 
 
 Message = UserMessage | AssistantMessage | ToolResult

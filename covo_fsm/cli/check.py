@@ -4,31 +4,70 @@ import argparse
 import json
 import sys
 from collections import Counter
+from collections.abc import Iterator
 
 from covo_fsm._support.terminal import printable
-from covo_fsm.errors import InvalidFormat, UsageError
-from covo_fsm.machine.follow import TraceViolation, follow, read_trace
+from covo_fsm.cli.loading import load_rules
+from covo_fsm.cli.recordings import Recording
+from covo_fsm.errors import InvalidFormat, UsageError, describe
+from covo_fsm.machine.call_ledger import CallLedger
+from covo_fsm.machine.events import AgentEvent
+from covo_fsm.machine.follow import TraceViolation, follow
+from covo_fsm.rules.auditing import EventAudit
 from covo_fsm.testing.event_schema import event_schema
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     what = parser.add_mutually_exclusive_group(required=True)
-    what.add_argument("file", metavar="FILE", nargs="?", help="JSON Lines; - is standard input")
+    about = "JSON Lines or a trace database; - is standard input"
+    what.add_argument("file", metavar="FILE", nargs="?", help=about)
     what.add_argument("--schema", action="store_true", help="print the JSON Schema of an event")
+    about = "also find the calls that break these rules: a list, or an agent that has them"
+    parser.add_argument("--rules", metavar="MODULE:NAME", help=about)
 
 
 def main(options: argparse.Namespace) -> int:
     if options.schema:
         print(json.dumps(event_schema(), indent=1))
         return 0
+    audit = EventAudit(*load_rules(options.rules)) if options.rules else None
+    counts: Counter[str] = Counter()
     try:
-        counts = Counter(event.type.value for event, _, _ in follow(read_trace(options.file)))
-    except TraceViolation as violation:
-        print(printable(f"{options.file}: {violation}"), file=sys.stderr)
-        return 1
+        for fault in _faults(options.file, audit, counts):
+            counts["faults"] += 1
+            print(printable(f"{options.file}: {fault}"), file=sys.stderr)
     except InvalidFormat as error:
         raise UsageError(f"{options.file}: {error}") from None
+    if counts["faults"]:
+        return 1
     if not counts:
         raise UsageError(f"{options.file} holds no events")
-    print(f"ok: {counts.total()} events in {counts['agent_end']} run(s)")
+    audited = f"; {audit.calls} call(s) that the rules name broke none" if audit else ""
+    print(f"ok: {counts.total()} events in {counts['agent_start']} run(s){audited}")
     return 0
+
+
+def _faults(file: str, audit: EventAudit | None, counts: Counter[str]) -> Iterator[str]:
+    ledger = CallLedger()
+    recording = Recording(file, on_new_session=[ledger.close, *([audit.close] if audit else [])])
+    try:
+        for event, _, _ in follow(recording, must_end=not recording.is_database):
+            counts[event.type] += 1
+            if fault := ledger.fault_in(event):
+                yield f"line {recording.line}, run {event.run_id!r:.80}: {fault}."
+            if audit:
+                _show(audit, event)
+    except TraceViolation as violation:
+        yield str(violation)
+        return
+    for session, broken in audit.violations() if audit else ():
+        yield f"in {session!r:.80}, {broken}"
+
+
+def _show(audit: EventAudit, event: AgentEvent) -> None:
+    try:
+        audit.see(event)
+    except Exception as error:  # in a function of the user's rules
+        raise UsageError(
+            ": ".join([*getattr(error, "__notes__", ()), str(describe(error))])
+        ) from None

@@ -1,4 +1,4 @@
-"""Finding the agent that a command names."""
+"""Finding the agent or the rules that a command names."""
 
 import os
 import sys
@@ -13,29 +13,49 @@ from typing import Any
 
 from covo_fsm.agent import Agent
 from covo_fsm.errors import UsageError
+from covo_fsm.rules import Rule
+from covo_fsm.rules.rulebook import listed_rules
+from covo_fsm.tools.definition import Tool
 
 
 def load_agent(target: str) -> Agent[Any, Any]:
     """The agent at "module:name" or "file.py:name". The name may be a function that makes one."""
-    module_name, _, name = target.rpartition(":")
-    if (
-        not module_name
-        or not name
-        or (module_name.startswith(".") and not module_name.endswith(".py"))
-    ):
-        raise UsageError(f"write the agent as MODULE:NAME, like app:agent, not {target!r}")
-    module = _from_file(Path(module_name)) if module_name.endswith(".py") else _by_name(module_name)
-    try:
-        found = attrgetter(name)(module)
-    except AttributeError:
-        raise UsageError(f"{module_name} has no {name!r}") from None
-    agent = found() if _is_factory(found) else found
+    agent = _load(target, "agent")
     if not isinstance(agent, Agent):
         raise UsageError(
             f"{target} must be an Agent, or a plain function of no arguments that returns one; "
             f"got {type(agent).__name__}"
         )
     return agent
+
+
+def load_rules(target: str) -> tuple[tuple[Rule, ...], list[Tool]]:
+    """The same for a list of rules, or for an agent's. An agent's tools come with them."""
+    found = _load(target, "rules")
+    tools: list[Tool] = []
+    if isinstance(found, Agent):
+        with found:
+            tools = found.reachable_tools_sync()
+        found = found.config.rules
+    if not (rules := listed_rules([found] if isinstance(found, Rule) else found)):
+        raise UsageError(f"{target} has no rules")
+    return rules, list({tool.name: tool for tool in tools}.values())
+
+
+def _load(target: str, what: str) -> Any:
+    module_name, _, name = target.rpartition(":")
+    if (
+        not module_name
+        or not name
+        or (module_name.startswith(".") and not module_name.endswith(".py"))
+    ):
+        raise UsageError(f"write the {what} as MODULE:NAME, like app:{what}, not {target!r}")
+    module = _from_file(Path(module_name)) if module_name.endswith(".py") else _by_name(module_name)
+    try:
+        found = attrgetter(name)(module)
+    except AttributeError:
+        raise UsageError(f"{module_name} has no {name!r}") from None
+    return found() if _is_factory(found) else found
 
 
 def _by_name(name: str) -> ModuleType:

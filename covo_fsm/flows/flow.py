@@ -16,6 +16,7 @@ from covo_fsm.hooks.contexts import RunContext
 from covo_fsm.model import ModelSettings, Provider
 from covo_fsm.providers.names import resolve_all
 from covo_fsm.tools.definition import Tool, from_function
+from covo_fsm.tools.web_search import require_governable
 
 Hooks = Hook | Sequence[Hook]
 MAX_NAME = 200
@@ -106,6 +107,7 @@ class Flow:
             self._add(source, dest, guard, after, kind="signal", trigger=signal, when=when)
             return
         tool = self._tool(on, what)
+        require_governable([tool], what)
         if not isinstance(unknown, str):
             raise UsageError(
                 f"{what} must say where an unknown outcome of {tool.name} leads, such as a timeout "

@@ -178,15 +178,20 @@ class RunContext(Generic[Deps]):
         return await self._host.transform(messages)
 
     def pass_down(
-        self, *, hook: object = None, guard: "Callable[[ToolContext[Any]], object] | None" = None
+        self,
+        *,
+        hook: object = None,
+        guard: "Callable[[ToolContext[Any]], object] | None" = None,
+        middleware: "Callable[[ToolContext[Any], Any], Any] | None" = None,
     ) -> None:
         """Bind the runs that this run's tools start from now on, at any depth.
 
         Args:
             hook: A lifecycle hook, which goes before those of each such run.
             guard: A tool guard, which goes before those of its extensions.
+            middleware: It goes inside that run's own, and so has the last word on a call.
         """
-        if (binding := PassedDown(hook, guard)) not in self._host.passed_down:
+        if (binding := PassedDown(hook, guard, middleware)) not in self._host.passed_down:
             self._host.passed_down.append(binding)
 
     def _ended(self, status: Status, error: BaseException | None) -> None:

@@ -29,10 +29,11 @@ CALLER: ContextVar[Caller | None] = ContextVar("covo_fsm_caller", default=None)
 
 
 class PassedDown(NamedTuple):
-    """A lifecycle hook, a tool guard, or both, that a run's sub-agents must obey."""
+    """What a run's sub-agents must obey. See `RunContext.pass_down`."""
 
     hook: object
     guard: Callable[[Any], object] | None
+    middleware: Callable[[Any, Any], Any] | None
 
 
 class Aside(NamedTuple):

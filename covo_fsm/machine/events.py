@@ -8,6 +8,7 @@ from attrs import field, frozen
 from covo_fsm.messages import (
     EMPTY_REPLY,
     NO_USAGE,
+    WRITTEN_IF_SET,
     AssistantMessage,
     Message,
     ToolResult,
@@ -19,8 +20,6 @@ from covo_fsm.result import Decision, Status
 SkipReason = Literal["pending", "held", "denied", "invalid", "cancelled"]
 Entry = Literal["prompt", "continue", "resume", "replace_history", "signal", "set_stage", "forget"]
 Cause = Literal["tool", "unknown", "signal", "set_stage"]
-
-WRITTEN_IF_SET = {"json": "if set"}  # marks a field that JSON leaves out while it has its default
 
 
 class EventType(StrEnum):
@@ -134,12 +133,16 @@ class MessageEnd(Closing):
 
 @frozen(slots=False)
 class ToolExecutionStart(Event):
-    """A call has passed its guards, and starts."""
+    """A call has passed its guards, and starts.
+
+    It is a `repeat` if an interruption has left it in doubt, and its tool is safe to run again.
+    """
 
     type = EventType.TOOL_EXECUTION_START
     call_id: str = ""
     name: str = ""
     arguments: dict[str, Any] = field(factory=dict)
+    repeat: bool = field(default=False, metadata=WRITTEN_IF_SET)
 
 
 @frozen(slots=False)

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from itertools import combinations
 from typing import Any, Literal, get_args
 
-from covo_fsm import Agent, ApprovalRequired, Deny, ToolContext, ToolHook, UsageError
+from covo_fsm import Agent, ApprovalRequired, Deny, ToolContext, ToolHook, UsageError, WebSearch
 from covo_fsm._support.callbacks import awaited
 
 Permission = Literal["allow", "deny", "ask"]
@@ -50,9 +50,16 @@ class ToolPermissions:
 
     async def after_init(self, agent: Agent[Any, Any]) -> None:
         """Raise `UsageError` for a rule that fits no tool: a mistyped denial would deny nothing."""
-        names = [tool.name for tool in agent.tools]
-        if self._unused(names):
-            names = [tool.name for tool in await agent.reachable_tools()]
+        tools = list(agent.tools)
+        if self._unused([tool.name for tool in tools]):
+            tools = await agent.reachable_tools()
+        for search in (tool for tool in tools if isinstance(tool, WebSearch)):
+            if any(fnmatchcase(search.name, key) for key in self._rules):
+                raise UsageError(
+                    f"{self.name}: no rule may fit {search.name}, which runs at the provider. "
+                    "Use its enabled=; for all other tools, use default="
+                )
+        names = [tool.name for tool in tools]
         for key in self._unused(names):
             raise UsageError(
                 f"{self.name}: the rule for {key!r} fits no tool. "

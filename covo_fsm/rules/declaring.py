@@ -69,6 +69,12 @@ class Rule:
         """Each tool that the rule names."""
         return tuple(dict.fromkeys(each.name for each in self.tools + self.after))
 
+    @property
+    def looks_at_data(self) -> bool:
+        """Whether it depends on more than which tools were called, and in what order."""
+        predicates = any(each.predicates for each in self.tools + self.after)
+        return predicates or self.same is not None or self.where is not None
+
     def __str__(self) -> str:
         """The rule in a few words, whatever its name."""
         count = f" {self.limit}" if self.kind == "at_most" else ""

@@ -8,20 +8,30 @@ from typing import Any
 from covo_fsm.errors import UsageError
 from covo_fsm.rules.declaring import Rule
 from covo_fsm.tools.definition import Tool
+from covo_fsm.tools.web_search import require_governable
+
+
+def listed_rules(given: object) -> tuple[Rule, ...]:
+    """Some rules that user code gave. Raises `UsageError` for anything else."""
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        raise UsageError(f"expected a list of rules, not {type(given).__name__}")
+    rules = tuple(given)
+    for rule in rules:
+        if not isinstance(rule, Rule):
+            raise UsageError(
+                f"rules are made with only, never, at_most and always; not {rule!r:.60}"
+            )
+    return rules
 
 
 class Rulebook(Sequence[Rule]):
     """Rules in order. Those of one name share their memory, so they must remember alike."""
 
     def __init__(self, rules: Iterable[Rule] = ()) -> None:
-        self._rules = tuple(rules)
+        self._rules = listed_rules(rules)
         self.by_tool: dict[str, list[Rule]] = {}
         self.by_name: dict[str, Rule] = {}
         for rule in self._rules:
-            if not isinstance(rule, Rule):
-                raise UsageError(
-                    f"rules are made with only, never, at_most and always; not {rule!r:.60}"
-                )
             memory = _memory_of(rule)
             if memory and memory != _memory_of(self.by_name.setdefault(rule.stored_as, rule)):
                 raise UsageError(f"two rules are named {rule.name!r}; give one another name=")
@@ -53,6 +63,7 @@ class Rulebook(Sequence[Rule]):
                         f"rule {rule.name!r}: there is no tool {name!r}. "
                         f"The tools: {', '.join(by_name) or 'none':.2000}"
                     )
+                require_governable(by_name[name], f"rule {rule.name!r}")
             if isinstance(rule.same, str):
                 _check_same(rule, rule.same, [t for n in rule.tool_names for t in by_name[n]])
 

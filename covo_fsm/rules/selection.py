@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from attrs import frozen
+from attrs import evolve, field, frozen
 
 from covo_fsm._support.callbacks import awaited
 from covo_fsm.errors import UsageError
@@ -27,10 +27,14 @@ class Call:
 
 @frozen
 class Matching:
-    """The calls of the tool with this `name` for which all `predicates` hold."""
+    """The calls of the tool with this `name` for which all `predicates` hold.
+
+    `tool` is the tool or its function, unless only the name was given.
+    """
 
     name: str
     predicates: tuple[Callable[[Call], object], ...] = ()
+    tool: Callable[..., Any] | None = field(default=None, eq=False, repr=False)
 
     def __str__(self) -> str:
         conditions = " and ".join(map(name_of, self.predicates)).replace("<lambda>", "matching")
@@ -44,7 +48,7 @@ Selector = Callable[..., Any] | str | Matching | Sequence["Selector"]
 def matching(tool: Selector, predicate: Callable[[Call], object]) -> Selection:
     """Those calls of a tool for which `predicate(call)` is true. It is asked before the call."""
     require_takes(predicate, 1, "the predicate of matching, a function of the call,")
-    return tuple(Matching(each.name, (*each.predicates, predicate)) for each in selection(tool))
+    return tuple(evolve(each, predicates=(*each.predicates, predicate)) for each in selection(tool))
 
 
 def selection(given: object) -> Selection:
@@ -53,8 +57,10 @@ def selection(given: object) -> Selection:
         return (given,)
     if isinstance(given, list | tuple) and given:
         return tuple(dict.fromkeys(each for item in given for each in selection(item)))
-    if isinstance(given, str) or callable(given):
-        return (Matching(given if isinstance(given, str) else name_of(given)),)
+    if isinstance(given, str):
+        return (Matching(given),)
+    if callable(given):
+        return (Matching(name_of(given), tool=given),)
     raise UsageError(
         f"a rule takes a tool, its name, matching(...), or a list of those; not {given!r:.60}"
     )
@@ -75,7 +81,11 @@ async def selects(selection: Selection, call: Call) -> bool:
 
 async def holds(condition: Callable[..., object], *calls: Call) -> bool:
     """What a function of a rule says."""
-    answer = await awaited(condition(*calls))
+    return as_verdict(await awaited(condition(*calls)), condition)
+
+
+def as_verdict(answer: object, condition: object) -> bool:
+    """The answer of a rule's function as a truth value."""
     if isinstance(answer, BaseException | type):  # it is true, and was meant as a refusal
         raise UsageError(f"{name_of(condition)} must return True or False, not {answer!r:.60}")
     return bool(answer)

@@ -113,13 +113,17 @@ class Config:
         return evolve(self, tools=Tools([*self.tools, *self.flow.graph.tools]))
 
     def bound_by(self, bindings: list[PassedDown]) -> Self:
-        """A copy for a sub-agent, with what its callers have passed down in first place."""
+        """A copy for a sub-agent, with what its callers have passed down."""
         if not bindings:
             return self
-        hooks = [hook for hook, _ in bindings if hook is not None]
-        guards = (Pair(name_of(guard), (guard,), ()) for _, guard in bindings if guard)
-        chain: LifecycleChain[Any] = LifecycleChain([*hooks, self.chain])
-        return evolve(self, chain=chain, tool_hooks=(*guards, *self.tool_hooks))
+        hooks = [each.hook for each in bindings if each.hook is not None]
+        guards = (Pair(name_of(each.guard), (each.guard,), ()) for each in bindings if each.guard)
+        return evolve(
+            self,
+            chain=LifecycleChain([*hooks, self.chain]),
+            tool_hooks=(*guards, *self.tool_hooks),
+            middleware=(*self.middleware, *filter(None, (each.middleware for each in bindings))),
+        )
 
     async def admit(
         self, context: ToolContext[Any], offered: tuple[ToolSpec, ...] | None = None
@@ -137,6 +141,12 @@ class Config:
         for model in self.models:
             if accept := getattr(model, "accept", None):
                 accept(message)
+
+    def require_search(self) -> None:
+        """Raise `UsageError` unless every model can run the `WebSearch` that it would be given."""
+        if self.tools.search:
+            for config in map(self.in_stage, self.flow.stages) if self.flow else [self]:
+                config.on_offer.require_search(config.models)
 
     def output_of(self, text: str) -> Any:
         """An answer as the caller gets it. Raises `InvalidOutput`."""

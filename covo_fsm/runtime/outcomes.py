@@ -9,7 +9,10 @@ from covo_fsm.tools.execution import Execution
 
 
 def outcome_of(
-    context: ToolContext[Any], execution: Execution | None, has_run_before: bool, is_refused: bool
+    context: ToolContext[Any],
+    execution: Execution | None,
+    has_run_before: bool,
+    is_refused: bool = False,
 ) -> Outcome:
     """The outcome of a call that has ended. What the function did counts, whatever middleware says.
 

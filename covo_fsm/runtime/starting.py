@@ -66,6 +66,7 @@ async def checked_input(
     stages = config.flow.stages.values() if config.flow and not config.models else ()
     if not config.models and not (stages and all(stage.models for stage in stages)):
         raise UsageError('this agent has no model: pass one, such as "openai:gpt-6-luna"')
+    config.require_search()
     is_repeated = prompt_id is not None and _is_repeated(session, prompt, prompt_id)
     if prompt is not None and not is_repeated:
         message = UserMessage(prompt)

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from attrs import evolve
 
-from covo_fsm._support.json import dumps, json_copy
+from covo_fsm._support.json import json_copy
 from covo_fsm._support.log import log
 from covo_fsm.errors import (
     ApprovalRequired,
@@ -28,6 +28,7 @@ from covo_fsm.result import Approve, Reject, Resumption, Status
 from covo_fsm.rules.case import Count
 from covo_fsm.runtime.config import Config
 from covo_fsm.runtime.moves import CallEnding
+from covo_fsm.runtime.outcomes import outcome_of
 from covo_fsm.runtime.passage import News, Passage
 from covo_fsm.runtime.recorder import Recorder
 from covo_fsm.runtime.run import Run
@@ -210,7 +211,7 @@ class Call(InnerScope):
         return tool is None or not tool.options.idempotent
 
     def _start(self, execution: Execution) -> ToolExecutionStart:
-        return ToolExecutionStart(self.call.id, self.call.name, execution.arguments)
+        return ToolExecutionStart(self.call.id, self.call.name, execution.arguments, self._in_doubt)
 
     async def write(self, event: ToolExecutionStart) -> ToolExecutionStart:
         """That the call starts is on record before it does, with what its guards put in `state`."""
@@ -338,9 +339,13 @@ class Call(InnerScope):
     ) -> None:
         call, decision = self.call, self._record.decision
         if isinstance(decision, Approve) and decision.arguments is not None:
-            text = f"{notes.EDITED}{dumps(decision.arguments).decode()}.\n{text}"
-        decided_by = decision.by if decision else None
-        self._result = ToolResult(call.id, call.name, text, is_error, attachments, decided_by)
+            text = notes.with_edit(text, decision.arguments)
+        result = ToolResult(call.id, call.name, text, is_error, attachments)
+        if decision:
+            result = evolve(result, decided_by=decision.by, approved=type(decision) is Approve)
+        if is_error and outcome_of(self.context, self._execution, self._in_doubt) != "nothing":
+            result = evolve(result, in_doubt=True)
+        self._result = result
 
     async def _store(self) -> None:
         result, passage = self._result, self._passage

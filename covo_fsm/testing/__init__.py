@@ -12,6 +12,7 @@ from covo_fsm.testing.switches import forbid_model_requests, use_model
 
 if TYPE_CHECKING:
     from covo_fsm.testing.checks import check_agent, check_extension, check_hook, check_store
+    from covo_fsm.testing.proof import prove
     from covo_fsm.testing.provider_check import check_provider
     from covo_fsm.testing.stateful import AgentMachine
 
@@ -31,6 +32,7 @@ __all__ = [
     "check_trace",
     "event_schema",
     "forbid_model_requests",
+    "prove",
     "read_trace",
     "use_model",
 ]
@@ -44,4 +46,5 @@ __getattr__ = lazy_names(
     check_hook=".checks",
     check_provider=".provider_check",
     check_store=".checks",
+    prove=".proof",
 )

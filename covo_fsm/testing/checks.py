@@ -1,6 +1,6 @@
 """One-call checks. Each is sync, takes a factory, and raises `AssertionError`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from inspect import signature
 from typing import Any, TypedDict, Unpack
@@ -9,12 +9,16 @@ from covo_fsm.agent import Agent
 from covo_fsm.errors import UsageError
 from covo_fsm.hooks.chain import name_of
 from covo_fsm.hooks.extensions import Extension
+from covo_fsm.rules import Rule
 from covo_fsm.sessions.store import Store
+from covo_fsm.testing.goals import Reaches
 from covo_fsm.testing.harness import Harness
+from covo_fsm.testing.hunt import hunt
+from covo_fsm.testing.hunt.story import Story
 from covo_fsm.testing.laws import Violation, unexpected
 from covo_fsm.testing.report import Report
 from covo_fsm.testing.runner import TIMEOUT, Runner
-from covo_fsm.testing.scenario import Scenario
+from covo_fsm.testing.scenario import Scenario, Step
 from covo_fsm.testing.search import IMPATIENCE, Trial, search
 from covo_fsm.testing.store_contract import check_contract
 from covo_fsm.testing.switches import forbid_model_requests
@@ -25,7 +29,7 @@ LISTED_PARTS = ("hooks", "extensions", "middleware", "tools")
 class CheckOptions(TypedDict, total=False):
     """What the checks take besides their factory."""
 
-    scenario: Scenario | None
+    scenario: Scenario | Story | None
     """Play this alone, as a failure prints it."""
     deps: Any
     run_tools: bool
@@ -122,14 +126,30 @@ def _options_of(agent: object) -> Mapping[str, Any]:
     return {name: getattr(agent.config, name) for name in names}
 
 
-def check_agent(factory: Callable[[], Agent[Any, Any]], **options: Unpack[CheckOptions]) -> Report:
+def check_agent(
+    factory: Callable[[], Agent[Any, Any]],
+    *,
+    holds: Iterable[Rule] = (),
+    reaches: Reaches = (),
+    **options: Unpack[CheckOptions],
+) -> Report:
     """Check an agent's parts, on a scripted model and a memory store.
 
     Its tools do not run, unless `run_tools=True`.
+
+    Args:
+        factory: Makes a new agent. It is called for each conversation, and after each crash.
+        holds: Rules that a hostile model tries to break. They only watch, and refuse nothing.
+        reaches: Stages and tools that it must get to, so that refusing everything is no pass.
     """
     __tracebackhide__ = True
+    _require_factory("check_agent", factory)
     options.setdefault("run_tools", False)
-    return _check("check_agent", factory, _options_of, options)
+    hunted, scenario = Report(), options.get("scenario")
+    is_story = scenario is not None and not all(isinstance(step, Step) for step in scenario)
+    if is_story or ((holds or reaches) and scenario is None):
+        hunt(factory, lambda: _options_of(factory()), holds, reaches, hunted, **options)
+    return hunted if is_story else hunted + _check("check_agent", factory, _options_of, options)
 
 
 def check_store(factory: Callable[[], Store], **options: Unpack[CheckOptions]) -> Report:

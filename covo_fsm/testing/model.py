@@ -34,6 +34,9 @@ class Model:
     def __init__(self, arguments: Mapping[str, Mapping[str, Any]]) -> None:
         self._arguments = arguments
 
+    def accept_search(self, *_: object) -> None:
+        """Take any `WebSearch`, and never search."""
+
     async def stream(self, request: ModelRequest) -> AsyncGenerator[ReplyItem, None]:
         context = current_run()
         playing = PLAYING.get(context.session_id if context else None)

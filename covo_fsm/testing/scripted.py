@@ -40,6 +40,9 @@ class ScriptedProvider:
             script if callable(script) else iter([script] if isinstance(script, str) else script)
         )
 
+    def accept_search(self, *_: object) -> None:
+        """Take any `WebSearch`. For sources, script an `AssistantMessage` with `citations`."""
+
     async def stream(self, request: ModelRequest) -> AsyncGenerator[ReplyItem, None]:
         """Play the next reply."""
         self.requests.append(request)

@@ -1,5 +1,9 @@
 """What the engine itself tells the model: of a call that has no result, and of a signal."""
 
+from contextlib import suppress
+from typing import Any
+
+from covo_fsm._support.json import dumps, loads
 from covo_fsm.messages import Message, ToolCall, ToolResult, UserMessage
 from covo_fsm.sessions.records import OpenCall
 
@@ -26,6 +30,27 @@ def of_signal(name: str) -> UserMessage:
 def is_of_signal(message: Message) -> bool:
     """Whether a message is such news, and so no one's prompt."""
     return message.role == "user" and message.text.startswith(SIGNAL)
+
+
+def leaves_doubt(error: ToolResult) -> bool:
+    """Whether a call that failed may have taken effect. Version 1 says so only in words."""
+    text = without_edit(error.text)[0]
+    is_ours = text.startswith((FAILED, UNREADABLE, WITHHELD, PARTLY_RUN))
+    return error.in_doubt or is_ours or "may have taken effect" in text or "outcome unknown" in text
+
+
+def with_edit(text: str, arguments: dict[str, Any]) -> str:
+    """A result's text, after the arguments that a person has put in place of the model's."""
+    return f"{EDITED}{dumps(arguments).decode()}.\n{text}"
+
+
+def without_edit(text: str) -> tuple[str, dict[str, Any] | None]:
+    """The reverse of `with_edit`."""
+    if text.startswith(EDITED):
+        edit, _, rest = text.removeprefix(EDITED).partition(".\n")
+        with suppress(ValueError):
+            return rest, dict(loads(edit))
+    return text, None
 
 
 def not_run(record: OpenCall, why: str) -> str:

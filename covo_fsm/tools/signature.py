@@ -52,11 +52,11 @@ class Signature:
             raise UsageError(f"{self.name} is a generator; report progress with context.update()")
 
         try:
-            declared = inspect.signature(func).parameters.values()
+            self._declared = inspect.signature(func)
         except ValueError as error:
             raise UsageError(f"{error}; wrap it in a function of your own") from None
         self._bound = bound
-        parameters = [p for p in declared if p.name not in bound]
+        parameters = [p for p in self._declared.parameters.values() if p.name not in bound]
         first = parameters[0] if parameters else None
         self.needs_self = bool(
             first
@@ -70,6 +70,14 @@ class Signature:
         """Whether the model may pass this keyword."""
         fits = any(p.name == key or p.kind is p.VAR_KEYWORD for p in self.parameters)
         return fits and key not in self._bound
+
+    def return_hint(self) -> Any:
+        """The return annotation; `Any` if there is none, or it cannot be resolved."""
+        annotation = self._declared.return_annotation
+        try:
+            return Any if annotation is self._declared.empty else self._resolve(annotation)
+        except UNRESOLVED:
+            return Any
 
     def _resolve(self, annotation: Any) -> Any:
         holder = SimpleNamespace(__annotations__={"hint": annotation})

@@ -1,7 +1,7 @@
 """The web search that a provider runs on its own servers."""
 
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
 from covo_fsm.errors import UsageError
@@ -39,6 +39,12 @@ class WebSearch(Tool):
 
     def __repr__(self) -> str:
         return "WebSearch()"
+
+
+def require_governable(tools: Iterable[Tool], by: str) -> None:
+    """Raise `UsageError` for a search among these tools: `by` would only seem to govern it."""
+    if any(isinstance(tool, WebSearch) for tool in tools):
+        raise UsageError(f"{by}: {OUT_OF_REACH}. Use its enabled=, or a stage's tools")
 
 
 def _domains(given: Sequence[str]) -> tuple[str, ...]:

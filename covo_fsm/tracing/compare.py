@@ -22,7 +22,8 @@ from covo_fsm.machine import to_data
 from covo_fsm.tracing.external_calls import LLM_CALL, TOOL_CALL
 from covo_fsm.tracing.masking import Data, Masker
 
-INCIDENTAL = {"run_id", "session_id", "parent_run_id", "seq", "timestamp", "decisions"}
+INCIDENTAL = {"run_id", "session_id", "parent_run_id", "seq", "timestamp", "decisions", "repeat"}
+ADDED_LATER = ("approved", "in_doubt")  # to a result; a trace of version 1 has neither
 LEFT_OUT = "covo_fsm.left_out"
 
 
@@ -126,6 +127,11 @@ def _call_of(data: Data) -> str | None:
 
 def _essential(event: AgentEvent, cancelled: set[str | None]) -> Data:
     data = {key: value for key, value in to_data(event).items() if key not in INCIDENTAL}
+    for message in filter(
+        None, [data.get("result"), data.get("message"), *data.get("messages", ())]
+    ):
+        for key in ADDED_LATER:
+            message.pop(key, None)
     if isinstance(event, ToolExecutionEnd) and event.status == "cancelled":
         cancelled.add(event.call_id)
         del data["result"]  # it says whether the tool itself had begun, which a stand-in never has

@@ -21,10 +21,12 @@ ENDINGS = ("A1" * 20 + ".A1A1A1", "?@")  # of a token, and of a password in a UR
 # The fields that hold what users, models and tools wrote. Ids, statuses and counts are not here.
 WRITTEN = frozenset(
     {"text", "thinking", "delta", "arguments", "data", "state", "error", "detail", "malformed"}
-    | {"name", "model", "url", "media_type", "decided_by", "aside"}
+    | {"name", "model", "url", "media_type", "decided_by", "aside", "title"}
 )
 IN_A_DECISION = frozenset({"arguments", "reason", "by"})
-NESTED = frozenset({"message", "messages", "result", "tool_calls", "content", "attachments"})
+NESTED = frozenset(
+    {"message", "messages", "result", "tool_calls", "content", "attachments", "citations"}
+)
 
 
 def alias(session_id: str) -> str:

@@ -98,6 +98,9 @@ class ReplayProvider:
         """The name of the model that made the next attempt."""
         return self._attempts[0].start.model if self._attempts else "replay"
 
+    def accept_search(self, *_: object) -> None:
+        """Take any `WebSearch`: what it found is in the recording."""
+
     async def stream(self, request: covo.ModelRequest) -> AsyncGenerator[ReplyItem, None]:
         """Play the next attempt."""
         if not request.purpose:
@@ -122,7 +125,7 @@ class ReplayProvider:
             raise error
         if attempt.withheld:  # a call stands in, since no check of the output looks at one
             yield Delta("tool_call", "{}", 0, f"withheld-{end.seq}", "withheld")
-        yield Finish("pause" if end.message.unfinished else "stop")
+        yield Finish("pause" if end.message.unfinished else "stop", citations=end.message.citations)
 
     def _skip_asides(self) -> None:
         """Pass over those that this run has not made, or has made with another model."""

@@ -1,11 +1,14 @@
 """Reading and pruning a trace database."""
 
+import heapq
+import math
 import sqlite3
 import time
+from collections.abc import Iterator
 from os import PathLike
 from typing import Any, Self
 
-from covo_fsm import StoreError, UsageError
+from covo_fsm import AgentEvent, StoreError, UsageError
 from covo_fsm._support.json import dumps, loads, well_formed
 from covo_fsm._support.sqlite import Database
 from covo_fsm.tracing.masking import alias
@@ -75,6 +78,20 @@ class Traces:
             return RecordedRun.from_data(lines)
         except (ValueError, TypeError, LookupError) as error:
             raise StoreError(f"run {run_id} in {self._database.path} is damaged: {error}") from None
+
+    def events(self) -> Iterator[tuple[RecordedRun, AgentEvent]]:
+        """Every event with its run, in the order of time. Only overlapping runs are in memory."""
+        with self._database.transaction(write=False) as connection:
+            runs = connection.execute("SELECT run_id, started FROM runs ORDER BY 2").fetchall()
+        due: list[tuple[float, int, int, RecordedRun]] = []  # each run's next event
+        for number, (run_id, started) in enumerate([*runs, (None, math.inf)]):
+            while due and due[0][0] <= started:
+                _, order, place, run = heapq.heappop(due)
+                yield run, run.events[place]
+                if (place := place + 1) < len(run.events):
+                    heapq.heappush(due, (run.events[place].timestamp, order, place, run))
+            if run_id is not None:
+                heapq.heappush(due, (started, number, 0, self.load(run_id)))
 
     def _find(self, connection: sqlite3.Connection, start: str) -> str:
         query = "SELECT run_id FROM runs WHERE run_id >= ? ORDER BY run_id LIMIT 2"

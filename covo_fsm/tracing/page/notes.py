@@ -103,6 +103,7 @@ def _message_notes(message: covo.Message) -> Iterator[Note]:
             yield Note("Thinking", message.thinking, "thinking")
         if message.text:
             yield Note("Text", message.text)
+        yield from (Note("Source", f"{each.title} {each.url}") for each in message.citations)
         yield from (call_note(f"Call: {call.name}", call) for call in message.tool_calls)
 
 

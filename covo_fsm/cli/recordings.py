@@ -1,0 +1,44 @@
+"""The events in a file that a command is given: JSON Lines, or a trace database."""
+
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from covo_fsm.machine.events import AgentEvent
+from covo_fsm.machine.follow import read_trace
+
+SQLITE = b"SQLite format 3\0"
+
+
+class Recording:
+    """Iterate for each event with its line, or in a database, its number.
+
+    Args:
+        on_new_session: Each is called with the id of a session that begins, if the file shows that.
+
+    Attributes:
+        line: That of the latest event.
+    """
+
+    def __init__(self, file: str, on_new_session: Iterable[Callable[[str], None]] = ()) -> None:
+        self.line = 0
+        self.is_database = False
+        self._file = file
+        self._on_new_session = on_new_session
+        if Path(file).is_file():  # and no pipe, which can be read only once
+            with open(file, "rb") as start:
+                self.is_database = start.read(len(SQLITE)) == SQLITE
+
+    def __iter__(self) -> Iterator[tuple[int, AgentEvent]]:
+        events = enumerate(self._stored(), 1) if self.is_database else read_trace(self._file)
+        for self.line, event in events:
+            yield self.line, event
+
+    def _stored(self) -> Iterator[AgentEvent]:
+        from covo_fsm.tracing import Traces
+
+        with Traces(self._file) as traces:
+            for run, event in traces.events():
+                is_first = event is run.events[0] and getattr(event, "entry", "") == "prompt"
+                for begin in self._on_new_session if is_first and not run.history else ():
+                    begin(event.session_id or "")
+                yield event
