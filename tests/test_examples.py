@@ -120,7 +120,8 @@ async def test_the_coder_gives_no_answer_while_its_tests_fail(coder):
 
 
 @pytest.mark.deep
-def test_the_pytest_example_passes():
-    command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "test_todo.py"]
+@pytest.mark.parametrize(("file", "count"), [("test_todo.py", 1), ("test_guard.py", 2)])
+def test_the_pytest_examples_pass(file, count):
+    command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", file]
     done = subprocess.run(command, cwd=ROOT / "examples", capture_output=True, text=True)
-    assert "1 passed" in done.stdout, done.stdout
+    assert f"{count} passed" in done.stdout, done.stdout
