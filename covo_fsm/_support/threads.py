@@ -5,24 +5,58 @@ import contextvars
 import threading
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from queue import SimpleQueue
 from typing import Any, TypeVar
+
+from covo_fsm._support import django
 
 T = TypeVar("T")
 Job = Callable[[], None]
 
-# While a `_sync` call waits, this hands a job to the thread that is waiting.
+_jobs_by_task: dict[object, SimpleQueue[Job | None]] = {}
+
+
+def on_new_thread(job: Job) -> None:
+    """A pool would deadlock on nested runs, and keep the process alive for a tool that hangs."""
+
+    def run() -> None:
+        try:
+            job()
+        finally:
+            django.close_connections()
+
+    threading.Thread(target=run, name="covo-fsm-tool", daemon=True).start()
+
+
+def on_thread_of_task(job: Job) -> None:
+    """One thread for all the jobs of the current task, since they may share a cursor."""
+    task = asyncio.current_task()
+    assert task is not None
+    if task not in _jobs_by_task:
+        jobs = _jobs_by_task[task] = SimpleQueue()
+
+        def serve() -> None:
+            while job := jobs.get():
+                job()
+
+        task.add_done_callback(lambda _: _jobs_by_task.pop(task).put(None))
+        on_new_thread(serve)
+    _jobs_by_task[task].put(job)
+
+
+def _on_thread_of_request(job: Job) -> None:
+    if not django.offer_to_request(job):
+        on_new_thread(job)
+
+
+# This hands a job to the thread that waits in a `_sync` call, or to that of a Django request.
 WAITING_THREAD: contextvars.ContextVar[Callable[[Job], None] | None] = contextvars.ContextVar(
-    "covo_fsm_waiting_thread", default=None
+    "covo_fsm_waiting_thread", default=_on_thread_of_request
 )
 # The event loops that stand still until this code ends, since they wait in a `_sync` call.
 BLOCKED_LOOPS: contextvars.ContextVar[tuple[object, ...]] = contextvars.ContextVar(
     "covo_fsm_blocked_loops", default=()
 )
-
-
-def on_new_thread(job: Job) -> None:
-    """A pool would deadlock on nested runs, and keep the process alive for a tool that hangs."""
-    threading.Thread(target=job, name="covo-fsm-tool", daemon=True).start()
 
 
 async def wait_out(future: "asyncio.Future[Any]") -> None:

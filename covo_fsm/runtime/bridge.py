@@ -4,12 +4,19 @@ import asyncio
 import contextvars
 import threading
 from collections.abc import Callable, Coroutine
-from functools import wraps
+from functools import partial, wraps
 from queue import SimpleQueue
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
+from covo_fsm._support import django
 from covo_fsm._support.process import ExitStage, PerProcess, at_exit
-from covo_fsm._support.threads import BLOCKED_LOOPS, WAITING_THREAD, Job, on_new_thread
+from covo_fsm._support.threads import (
+    BLOCKED_LOOPS,
+    WAITING_THREAD,
+    Job,
+    on_new_thread,
+    on_thread_of_task,
+)
 from covo_fsm.runtime.stop import GRACE
 from covo_fsm.tools.threads import note_interrupt
 
@@ -74,6 +81,7 @@ class Bridge:
         self._jobs: SimpleQueue[Job] = SimpleQueue()
         self._lock = threading.Lock()
         self._open = True
+        self._caller = threading.current_thread()
 
     def __enter__(self) -> Self:
         return self
@@ -86,9 +94,18 @@ class Bridge:
         if self.temporary:
             self._thread.finish()
 
-    def _submit(self, job: Job) -> None:
+    def _submit(self, job: Job, otherwise: Callable[[Job], None] = on_new_thread) -> None:
+        is_busy = threading.current_thread() is self._caller  # in a tool's `asyncio.run`
         with self._lock:
-            (self._jobs.put if self._open else on_new_thread)(job)
+            (self._jobs.put if self._open and not is_busy else otherwise)(job)
+
+    def _offer_thread(self, has_loop: bool) -> None:
+        if not django.is_in_use():
+            WAITING_THREAD.set(self._submit)
+        elif has_loop:  # Django refuses queries on such a thread
+            django.lend_thread(on_thread_of_task)
+        else:
+            django.lend_thread(partial(self._submit, otherwise=on_thread_of_task))
 
     def call(self, work: Coroutine[Any, Any, T]) -> T:
         """Wait for a coroutine. An exception in this thread cancels it, and waits for its end."""
@@ -100,9 +117,9 @@ class Bridge:
 
         async def main() -> None:
             BLOCKED_LOOPS.set(blocked)
-            WAITING_THREAD.set(self._submit)
             _shared_is_blocked.set(self.temporary)
             try:
+                self._offer_thread(has_loop=blocked[-1] is not None)
                 outcome.append((await work, None))
             except BaseException as error:  # even SystemExit, which would end the shared loop
                 outcome.append((None, error))

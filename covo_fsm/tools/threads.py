@@ -13,9 +13,10 @@ from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 
+from covo_fsm._support import django
 from covo_fsm._support.process import ExitStage, PerProcess, at_exit
 from covo_fsm._support.slots import Slots
-from covo_fsm._support.threads import Job, ThreadCall
+from covo_fsm._support.threads import Job, ThreadCall, on_new_thread
 
 MAX_THREADS = 256
 SHUTDOWN_WAIT = 10.0
@@ -44,7 +45,7 @@ class ToolThread(ThreadCall):
             _depth.set(_depth.get() + 1)
             running.add(self)
             try:
-                return func()
+                return func() if start is on_new_thread else django.call_in_request(func)
             finally:
                 running.discard(self)
 
