@@ -5,7 +5,7 @@ import pytest
 
 OPTIONAL = {
     *("mcp", "mcp_types", "opentelemetry", "ag_ui", "starlette", "fastapi", "pydantic"),
-    *("psycopg", "psycopg_pool", "temporalio", "graphviz", "hypothesis"),
+    *("psycopg", "psycopg_pool", "temporalio", "graphviz", "hypothesis", "django", "asgiref"),
 }
 
 
