@@ -49,13 +49,13 @@ def sample(request):
 @pytest.fixture
 def sampled_checks(sample, monkeypatch):
     """The same for the scenarios that the kit's `check_*` functions play."""
-    from covo_fsm.testing import search
+    from covo_fsm.testing import search, world
 
-    every = search._all_scenarios
-    fixed = len(search.CONVERSATIONS + search.WITHOUT_FAULTS)
+    every, first = search.Search.failure, len(world.CONVERSATIONS + world.PLAIN)
 
-    def some(make):
-        scenarios = list(every(make))
-        return scenarios[:fixed] + sample(scenarios[fixed:], 12)
+    def some(self, scenarios):
+        scenarios = list(scenarios)
+        kept = first * (scenarios[0] is world.FIXED[0])
+        return every(self, scenarios[:kept] + sample(scenarios[kept:], 8))
 
-    monkeypatch.setattr(search, "_all_scenarios", some)
+    monkeypatch.setattr(search.Search, "failure", some)

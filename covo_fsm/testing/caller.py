@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from covo_fsm.hooks.contexts import RunContext
-from covo_fsm.messages import Message, UserMessage
+from covo_fsm.messages import Message, Prompt, UserMessage
 from covo_fsm.result import Approve, Decision, PendingCall, Reject, RunResult
 from covo_fsm.testing.faults import Playing
 from covo_fsm.testing.model import HUGE, KIT_TOOLS, REFUSED
-from covo_fsm.testing.scenario import Action
+from covo_fsm.testing.samples import PROMPTS
+from covo_fsm.testing.scenario import Action, words_of
 from covo_fsm.testing.seen import Seen
 
 EDITED_COPIES = 7
@@ -40,8 +41,10 @@ async def call_agent(playing: Playing, deps: Any) -> RunResult[Any] | None:
         return await run.result()
 
 
-def _prompt(seen: Seen) -> str:
-    words = " ".join(seen.step.replies).split()
+def _prompt(seen: Seen) -> Prompt:
+    if prompt := seen.step.prompt:
+        return PROMPTS.get(prompt, prompt)
+    words = [word for reply in seen.step.replies for word in words_of(reply)]
     spoilers = [text for word, text in (("refused", REFUSED), ("oversize", HUGE)) if word in words]
     return " ".join([f"Hello {len(seen.before)}, {seen.session.marker}", *spoilers])
 
@@ -50,7 +53,7 @@ def _decisions(action: Action, pending: Sequence[PendingCall]) -> dict[str, Deci
     def decide(call: PendingCall) -> Decision:
         if action.startswith("reject"):
             return Reject("no", by="kit")
-        if action == "edit" and call.name in KIT_TOOLS:
+        if action == "edit" and call.name in KIT_TOOLS and "note" in call.arguments:
             return Approve(call.arguments | {"copies": EDITED_COPIES}, by="kit")
         return Approve(by="kit")
 

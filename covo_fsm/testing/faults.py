@@ -1,7 +1,7 @@
 """A step under way. Each place where the engine calls out is a point, at which a fault may come."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -10,7 +10,23 @@ from covo_fsm.hooks.contexts import RunContext
 from covo_fsm.testing.crashing import Crashed
 from covo_fsm.testing.runner import spin
 from covo_fsm.testing.scenario import Kind, Place, can_strike
-from covo_fsm.testing.seen import SECRET, Seen
+from covo_fsm.testing.seen import SECRET, Point, Seen
+
+IN_WORDS: Mapping[Kind, str] = {
+    "cancel": "the caller was cancelled",
+    "cancel_twice": "the caller was cancelled twice",
+    "leave": "the caller left the stream",
+    "subscriber": "a subscriber raised",
+    "crash": "the process died",
+    "steer": "steering arrived",
+    "listen": "a listener joined",
+    "emit": "a custom event was emitted",
+    "deny": "another guard denied",
+    "ask": "another guard asked for approval",
+    "error": "an exception was raised",
+    "stop": "the run was stopped as cancelled",
+    "abort": "the run was stopped as failed",
+}
 
 
 class Injected(Exception):
@@ -19,6 +35,9 @@ class Injected(Exception):
 
 class Playing:
     """Brings a step's faults, and notes in `seen` what each must lead to.
+
+    Args:
+        look: Is shown the session's state at each point.
 
     Attributes:
         caller: The task that waits for the run.
@@ -29,24 +48,40 @@ class Playing:
     caller: "asyncio.Task[Any]"
     context: RunContext[Any]
 
-    def __init__(self, seen: Seen, crash: Callable[[str], None]) -> None:
+    def __init__(
+        self, seen: Seen, crash: Callable[[str], None], look: Callable[[Any], None] | None
+    ) -> None:
         self.seen = seen
         self.replies = list(seen.step.replies)
         self.leave_after: int | None = None
         self._faults = [(fault.where, fault.at, fault.kind) for fault in seen.step.faults]
         self._crash = crash
+        self._look = look
+        self._latest = ("", "")  # the name and subject of the latest event or hook call
+        self._lingers = any(fault.where != "wait" for fault in seen.step.faults)
 
-    def reach(self, place: Place, phase: str = "") -> None:
-        """Count a point, and bring the faults that are due there."""
+    def reach(self, place: Place, name: str = "", about: object = None) -> None:
+        """Count a point, and bring the faults due there. It is `about` an event or a context."""
+        point = Point(place, *((name, _subject(about)) if about else self._latest))
+        if name:
+            self._latest = point[1:]
         points = self.seen.points[place]
-        points.append(phase)
+        points.append(point)
+        if self._look:
+            self._look(self.context.state)
         for where, at, kind in self._faults:
-            if where == place and at == len(points) - 1 and can_strike(kind, phase):
-                self._bring(kind, place, phase)
+            if where == place and at == len(points) - 1 and can_strike(kind, place, name):
+                self.seen.struck.append((kind, point))
+                self._bring(kind, place, name if place == "hook" else "")
+
+    def wait(self) -> None:
+        """Count a moment at which all of the run is waiting."""
+        if self.seen.hook_calls and not self.caller.done():
+            self.reach("wait")
 
     async def linger(self) -> None:
         """Give a fault, from here or from a call beside this one, the time to strike here."""
-        if self._faults:
+        if self._lingers:
             await spin()
 
     def note_stop(self) -> None:
@@ -107,6 +142,13 @@ class Playing:
             self.seen.causes.append(error)
             self.note_stop()
         self.context.stop(error)
+
+
+def _subject(about: object) -> str:
+    """The tool or the kind of message that an event or a context is about."""
+    if message := getattr(about, "message", None):
+        return {"user": "a prompt", "assistant": "a reply", "tool": "a result"}[message.role]
+    return getattr(about, "name", None) or ""
 
 
 # By session id, which no two harnesses share. A run that a component starts by itself has none.

@@ -1,15 +1,15 @@
 """Plays steps on a real agent, and checks the laws after each."""
 
 import asyncio
-import logging
 import os
-from collections.abc import AsyncIterator, Mapping, Sequence
+import threading
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
 from typing import Any
 
 from covo_fsm import errors
-from covo_fsm._support.log import log
 from covo_fsm.agent import Agent
 from covo_fsm.machine.events import AgentEvent, ToolSkipped
 from covo_fsm.stores.memory import MemoryStore
@@ -17,15 +17,19 @@ from covo_fsm.testing import session_laws
 from covo_fsm.testing.caller import call_agent
 from covo_fsm.testing.crashing import Crashed, CrashingStore
 from covo_fsm.testing.faults import PLAYING, Injected, Playing
+from covo_fsm.testing.gauges import Gauges, left_in
+from covo_fsm.testing.insides import Overwrites, walk
 from covo_fsm.testing.kit_tools import kit_tools
 from covo_fsm.testing.laws import Law, Violation, unexpected
-from covo_fsm.testing.model import Model
-from covo_fsm.testing.probes import Probes
-from covo_fsm.testing.report import Report
+from covo_fsm.testing.leftovers import check_threads, check_timers, no_files_left
+from covo_fsm.testing.model import KIT_TOOLS, SESSIONLESS, Model, Unplayable
+from covo_fsm.testing.probes import Probes, listening
 from covo_fsm.testing.run_laws import RUN_LAWS
 from covo_fsm.testing.runner import (
+    MOMENT,
     OPENING,
     TIMEOUT,
+    WIND_DOWN,
     check_tasks,
     engine_tasks,
     running_loop,
@@ -34,6 +38,8 @@ from covo_fsm.testing.runner import (
 )
 from covo_fsm.testing.scenario import Step
 from covo_fsm.testing.seen import Seen, SessionLog
+from covo_fsm.testing.stand_ins import misses_data, needs_real_results
+from covo_fsm.testing.watchdog import Interrupted
 
 # What a scenario, or a component that does its job, may end a run with.
 EXPECTED = (
@@ -46,35 +52,27 @@ EXPECTED = (
 )
 
 
-class Unplayable(errors.UsageError):
-    """The kit needs more from its user. No component is to blame."""
-
-
-class _LoggedErrors(logging.Filter):
-    """The engine logs what it cannot raise. Here that is a finding, and not output."""
-
-    def __init__(self) -> None:
-        self.errors: list[BaseException] = []
-
-    def filter(self, record: logging.LogRecord) -> bool:
-        if record.exc_info and (error := record.exc_info[1]) and not isinstance(error, EXPECTED):
-            self.errors.append(error)
-        return False
-
-
 class Harness:
-    """An agent made from `Agent`'s keyword arguments, with the kit's probes around its parts.
+    """An agent with the kit's probes around its parts.
 
     It takes the options of the checks, and two that choose between the engine's paths.
 
     Args:
+        make_options: Gives `Agent`'s keyword arguments, with new parts for each restart.
         holds_updates: Whether the kit's hooks keep a reply back until it is accepted.
         wraps_tools: Whether the kit has middleware. Without, it sees only its own tools run.
+
+    Attributes:
+        known_gauges: The levels that must be back in the end. With `None`, it learns which.
+        at_last: The levels just before it closed, with those of the latest session's state.
+        own_tools: The names of the user's tools.
     """
+
+    agent: Agent[Any, Any]
 
     def __init__(
         self,
-        options: Mapping[str, Any],
+        make_options: Callable[[], Mapping[str, Any]],
         *,
         deps: Any = None,
         run_tools: bool = True,
@@ -82,122 +80,205 @@ class Harness:
         timeout: float = TIMEOUT,
         holds_updates: bool = False,
         wraps_tools: bool = True,
-        report: Report | None = None,
     ) -> None:
-        store = options.get("store")
-        self._store = CrashingStore(MemoryStore() if store is None else store, _writing)
-        self._probes = Probes(run_tools, holds_updates, wraps_tools)
-        self._own_tools = list(options.get("tools", ()))
-        changes = {"store": self._store, "tools": [*self._own_tools, *kit_tools(False)]}
-        self.agent: Agent[Any, Any] = Agent(
-            Model(arguments or {}), **{**options, **self._probes.around(options), **changes}
-        )
         self.seen: list[Seen] = []
         self.timeout = timeout
-        self._report = report or Report()
-        self._is_alone = options.keys() <= {"store"}
+        self.known_gauges: set[str] | None = set()
+        self.gauges = Gauges({}, deps)
+        self.at_last: Counter[str] = Counter()
+        self.own_tools: list[str] = []
+        self.probes = Probes(run_tools, holds_updates, wraps_tools, list(arguments or ()))
+        self._make_options = make_options
+        self._model = Model(arguments or {})
         self._deps = deps
-        self._prefix = f"kit-{os.urandom(6).hex()}-"
+        self._store: CrashingStore | None = None
         self._sessions: dict[str, SessionLog] = {}  # by name
-        self._logged = _LoggedErrors()
+        self._has_jumped = False  # to a stage, past the steps that would have led there
+        self._is_open = False
 
     async def open(self) -> None:
-        """Open the agent. Tasks that an `init` starts, and theirs, may live until it closes."""
+        """Make the agent and open it. Tasks that an `init` starts may live until it closes."""
+        threads = set(threading.enumerate())
+        self._options = options = self._make_options()
+        store = options.get("store")
+        self._store = self._store or CrashingStore(
+            MemoryStore() if store is None else store, _writing
+        )
+        changes = {"store": self._store, "tools": self._tools(upgraded=False)}
+        try:
+            self.agent = Agent(self._model, **{**options, **self.probes.around(options), **changes})
+        except errors.UsageError as error:
+            raise unexpected(error) from error
+        flow = self.agent.config.flow
+        if flow and any(stage.models for stage in flow.stages.values()):
+            self.agent.forced_model = self._model
+        self.is_alone = options.keys() <= {"store"}
+        # Only an extension is told when to let go of what it holds.
+        self._can_dispose = bool(options.get("extensions"))
+        self._threads = threads if self._can_dispose else set(threading.enumerate())
 
         async def opening() -> None:
             OPENING.set(True)
             await self.agent.__aenter__()
 
-        await within(self.timeout, opening(), "opening the agent")
+        with ExitStack() as files:
+            if options.keys() == {"extensions"}:
+                files.enter_context(no_files_left())
+            running_loop().watchdog.patience = self.timeout
+            await within(self.timeout, opening(), "opening the agent", hurrying=True)
+            self._files, self._is_open = files.pop_all(), True
+        self.own_tools = [tool.name for tool in self.agent.tools if tool.name not in KIT_TOOLS]
+        self.gauges = Gauges(options, self._deps)
+        self._classes = {type(thing) for _, thing in walk(self.gauges.parts)}
+
+    def _tools(self, upgraded: bool) -> list[Any]:
+        return [*self._options.get("tools", ()), *kit_tools(upgraded)]
 
     async def close(self, last_prompts: bool = True) -> None:
         """Check that no session is ruined. Close the agent, and check that nothing is left."""
         try:
             for name in self._sessions if last_prompts else ():
                 await self._require_answer(name)
+            if last_prompts and not any(seen.has_lost_writes for seen in self.seen):
+                await self._require_gauges_back()
         except Violation:
             with suppress(Violation):
                 await self.close(last_prompts=False)
             raise
+        self.at_last = self.gauges.read(self.seen[-1].state if self.seen else None)
+        await self._shut(list(self._sessions.values()))
 
+    async def _shut(self, finished: Sequence[SessionLog] = ()) -> None:
         async def closing() -> None:
             try:
-                for session in self._sessions.values():
+                for session in finished:
                     PLAYING.pop(session.id, None)
                     await self.agent.delete_session(session.id)
             finally:
                 await self.agent.aclose()
 
-        await within(self.timeout, closing(), "closing the agent")
-        await check_tasks("after the agent has closed")
+        self._is_open, was_open = False, self._is_open
+        with self._files:
+            await within(self.timeout, closing(), "closing the agent", hurrying=True)
+            if was_open:
+                await check_tasks("after the agent has closed")
+                check_timers()
+                check_threads(self._threads, may_keep_pool=not self._can_dispose)
         for error in running_loop().unhandled:
-            raise unexpected(error)
+            self._require_expected(error)
 
     async def _require_answer(self, name: str) -> None:
         await self.play([Step(session=name, stream=False)])
         seen = self.seen[-1]
         if seen.result and seen.result.status == "completed":
             session_laws.check_steering_arrived(seen.session)
-        elif seen.is_alone or not isinstance(seen.error, errors.Deny | errors.RunCancelled):
-            why = errors.describe(seen.error) or "the run paused"
-            raise Law.NO_RUIN.broken(f"after these steps, an ordinary prompt fails: {why}")
+            return
+        how = f"after these steps, an ordinary prompt fails: {errors.describe(seen.error)}"
+        if isinstance(seen.error, errors.Deny | errors.RunCancelled) and not seen.is_alone:
+            for path in left_in(seen.state, self.known_gauges or set()):
+                raise Law.NO_RUIN.broken(f"{how}; {path} is put back only when all goes well")
+        elif not (seen.error and self._is_excused(seen.error)):
+            raise Law.NO_RUIN.broken(how)
+
+    async def _require_gauges_back(self) -> None:
+        """Work in the background gets the time to put them back."""
+        loop = running_loop()
+        deadline = loop.time() + WIND_DOWN
+        while self.known_gauges and (leak := self.gauges.leak(self.known_gauges)):
+            if loop.time() > deadline or not self._can_dispose:
+                raise leak
+            loop.end_next_sleep()
+            await asyncio.sleep(MOMENT)
 
     async def play(self, steps: Sequence[Step]) -> None:
         """Run steps of different sessions at the same time."""
-        log.filters.insert(0, self._logged)  # before the one that masks
-        try:
+        if any(step.restart for step in steps):
+            await self._shut()
+            await self.open()
+        found: list[BaseException] = []
+        with (
+            listening(found.append, is_strict=not self.is_alone),
+            Overwrites(found.append).watching(self._classes),
+        ):
             tasks = [asyncio.create_task(self._play(step, len(steps) > 1)) for step in steps]
-            _, waiting = await asyncio.wait(tasks, timeout=self.timeout)
-        finally:
-            log.removeFilter(self._logged)
+            waiting, progress = set(tasks), -1
+            while waiting and progress < (progress := self.probes.calls):
+                _, waiting = await asyncio.wait(waiting, timeout=self.timeout)
         failures = [error for task in tasks if task.done() and (error := task.exception())]
-        for error in [*failures, *self._logged.errors]:
-            raise error if isinstance(error, Violation | Unplayable) else unexpected(error)
+        for error in [*failures, *found]:
+            self._require_expected(error)
         if waiting:
             raise stuck("a run", self.timeout)
-        await check_tasks("after its run has ended", running_loop().background)
+        if not self._can_dispose:
+            await check_tasks("after its run has ended", running_loop().background)
+
+    def _require_expected(self, error: BaseException) -> None:
+        if isinstance(error, Violation | Unplayable):
+            raise error
+        if not isinstance(error, EXPECTED) and not self._is_excused(error):
+            raise unexpected(error)
+
+    def _is_excused(self, error: BaseException) -> bool:
+        """Whether it lacks data because the kit has skipped a tool or a stage."""
+        is_starved = self.probes.has_stood_in and needs_real_results(error, self.agent.config.flow)
+        return misses_data(error) and (self._has_jumped or is_starved)
 
     def _agent_for(self, step: Step) -> Agent[Any, Any]:
         changes: dict[str, Any] = {"max_parallel_tools": step.parallel} if step.parallel else {}
         if step.upgraded:
-            changes["tools"] = [*self._own_tools, *kit_tools(True)]
+            changes["tools"] = self._tools(upgraded=True)
         return self.agent.evolve(**changes) if changes else self.agent
 
     async def _play(self, step: Step, overlaps: bool) -> None:
-        session = self._sessions.setdefault(step.session, SessionLog(self._prefix + step.session))
         agent = self._agent_for(step)
+        if step.session is None:  # no law is checked, since none can be seen
+            await agent.run(SESSIONLESS, deps=self._deps)
+            return
+        session = self._sessions.setdefault(step.session, SessionLog(f"kit-{os.urandom(6).hex()}"))
+        if step.stage and agent.config.flow:
+            self._has_jumped = True
+            PLAYING.pop(session.id, None)
+            with suppress(errors.Deny):
+                await agent.set_stage(session.id, step.stage, deps=self._deps)
         is_transformed = any(hasattr(each, "transform_context") for each in agent.extensions)
         view = await agent.session(session.id)
         seen = Seen(
-            step, session, agent, self._is_alone, is_transformed, view.messages, view.pending
+            step, session, agent, self.is_alone, is_transformed, view.messages, view.pending
         )
         self.seen.append(seen)
-        playing = PLAYING[session.id] = Playing(seen, self._store.crashed.add)
-
-        def hear(number: int, event: AgentEvent) -> None:
-            if event.session_id == session.id:
-                (seen.events, *seen.copies)[number].append(event)
-                if number == 1:
-                    playing.reach("event")
-
-        with ExitStack() as subscriptions:
-            for number in range(3):
-                subscriptions.callback(agent.subscribe(partial(hear, number)))
-            playing.caller = asyncio.create_task(call_agent(playing, self._deps))
-            try:
-                seen.result = await playing.caller
-            except (Exception, asyncio.CancelledError) as error:
-                seen.error = error
+        if step.restart and seen.before:  # as a page that is loaded again asks for them
+            seen.snapshots += await agent.snapshots(session.id, deps=self._deps)
+        await self._run(seen)
         if not overlaps and engine_tasks():
             seen.found.append(Law.NOTHING_LEFT_BEHIND.broken("a task of the run has outlived it"))
         view = await agent.session(session.id)
-        seen.stored, seen.pending = view.messages, view.pending
+        seen.stored, seen.pending, seen.state = view.messages, view.pending, view.state
         session.offered += session_laws.offered(seen)
         session.has_lost_writes |= seen.has_lost_writes
-        self._report.count(seen.events)
-        self._report.hooks.update(c.phase for c in seen.hook_calls if c.probe == "inner")
-        self._report.faults.update(fault.kind for fault in step.faults)
+        if self.known_gauges is None and not seen.pending:
+            self.gauges.settle(seen.state, seen.went_well)
         self._judge(seen)
+
+    async def _run(self, seen: Seen) -> None:
+        assert self._store is not None
+        note = self.gauges.note if self.known_gauges is None else None
+        playing = PLAYING[seen.session.id] = Playing(seen, self._store.crashed.add, note)
+
+        def hear(number: int, event: AgentEvent) -> None:
+            if event.session_id == seen.session.id:
+                (seen.events, *seen.copies)[number].append(event)
+                if number == 1:
+                    playing.reach("event", str(event.type), event)
+
+        with ExitStack() as subscriptions:
+            for number in range(3):
+                subscriptions.callback(seen.agent.subscribe(partial(hear, number)))
+            subscriptions.enter_context(running_loop().at_each_turn(playing.wait))
+            playing.caller = asyncio.create_task(call_agent(playing, self._deps))
+            try:
+                seen.result = await playing.caller
+            except (Exception, asyncio.CancelledError, Interrupted) as error:
+                seen.error = error
 
     def _judge(self, seen: Seen) -> None:
         for violation in seen.found:
@@ -207,13 +288,13 @@ class Harness:
             raise Law.HISTORY.broken(str(error))
         if isinstance(error, errors.SessionBusy):
             raise Law.NOTHING_LEFT_BEHIND.broken("a session is still held after its run")
-        if isinstance(error, Exception) and not isinstance(error, EXPECTED):
-            raise unexpected(error)
+        if isinstance(error, Exception):
+            self._require_expected(error)
         for law in (*RUN_LAWS, *session_laws.SESSION_LAWS):
             law(seen)
         others = {name: each for name, each in self._sessions.items() if each is not seen.session}
         session_laws.check_apart(seen, others)
-        if self._probes.run_tools and "all" in seen.step.replies:
+        if self.probes.run_tools and list(seen.step.replies) == ["all"]:
             _require_valid_arguments(seen)
 
 
@@ -230,7 +311,7 @@ async def _writing(session_id: str) -> AsyncIterator[None]:
 def _require_valid_arguments(seen: Seen) -> None:
     """A tool that never runs would pass whatever it did."""
     for event in seen.of_type(ToolSkipped):
-        if event.reason == "invalid":
+        if event.reason == "invalid" and event.detail.startswith("Invalid arguments"):
             raise Unplayable(
                 f"the kit cannot call {event.name}: pass arguments={{{event.name!r}: {{...}}}}. "
                 f"{event.detail}"

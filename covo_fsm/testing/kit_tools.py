@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator
+from copy import deepcopy
 from functools import cache
 from typing import Any, TypeVar
 
@@ -9,7 +10,8 @@ from covo_fsm.errors import ToolError
 from covo_fsm.hooks.contexts import ToolContext
 from covo_fsm.testing.faults import PLAYING, Injected, Playing
 from covo_fsm.testing.laws import Law
-from covo_fsm.testing.model import BAD_IMAGE, HUGE
+from covo_fsm.testing.model import BAD_IMAGE, HUGE, SAME
+from covo_fsm.testing.samples import RESULTS
 from covo_fsm.testing.seen import SECRET
 from covo_fsm.tools.definition import Tool, tool
 
@@ -32,10 +34,11 @@ def kit_tools(upgraded: bool) -> list[Tool]:
         context.update(note)
         await asyncio.sleep(0)
         if playing:
-            playing.reach("tool")
+            playing.reach("tool", about=context)
             await playing.linger()
+        usual = f"{context.name} for {context.session_id}" if note == SAME else note
         unusual = {"kit_huge": f"{note} {HUGE}end", "kit_image": [note, BAD_IMAGE]}
-        return _end(playing, context, unusual.get(context.name, note))
+        return _end(playing, context, unusual.get(context.name, usual))
 
     def on_thread(context: ToolContext[Any], note: str, copies: int = default) -> Iterator[str]:
         """A tool of the conformance kit."""
@@ -48,7 +51,26 @@ def kit_tools(upgraded: bool) -> list[Tool]:
         *(tool(work, name=f"kit_{word}") for word in ("once", "complains", "huge", "image")),
         tool(work, name="kit_approval", needs_approval=not upgraded),
         tool(on_thread, name="kit_sync"),
+        tool(kit_returns, idempotent=True),
+        tool(kit_any),
     ]
+
+
+async def kit_returns(sample: str) -> Any:
+    """A tool of the conformance kit."""
+    return deepcopy(RESULTS.get(sample))
+
+
+async def kit_any(
+    query: str = "",
+    path: str | None = None,
+    amount: float = 0.5,
+    limit: int = 1,
+    urgent: bool = False,
+    rows: list[dict[str, list[int]]] | None = None,
+) -> str:
+    """A tool of the conformance kit."""
+    return "Done."
 
 
 def _begin(context: ToolContext[Any], note: str, copies: int) -> Playing | None:

@@ -17,6 +17,10 @@ class Violation(AssertionError):
     """Something that a check found."""
 
 
+class Suspicion(Violation):
+    """Something that counts only if it comes again, as it may be chance, or a first use."""
+
+
 class Law(Enum):
     """The laws of docs/machine.md, with their numbers there."""
 
@@ -37,7 +41,7 @@ class Law(Enum):
     def broken(self, how: str) -> Violation:
         """The error that says how this law is broken."""
         name = self.name.lower().replace("_", " ")
-        return Violation(f"law {self.value} ({name}) is broken: {how}")
+        return Violation(f'the law "{name}" is broken: {how}')
 
 
 def is_theirs(code: CodeType) -> bool:

@@ -5,17 +5,20 @@ from contextlib import aclosing
 from typing import Any
 
 from covo_fsm._support.json import dumps
-from covo_fsm.errors import ContextOverflow, ProviderError
+from covo_fsm.errors import ContextOverflow, ProviderError, UsageError
 from covo_fsm.hooks.contexts import current_run
 from covo_fsm.messages import Image, ToolCall, ToolResult, Usage
-from covo_fsm.model import Finish, ModelRequest, ReplyItem
+from covo_fsm.model import Delta, Finish, ModelRequest, ReplyItem, ToolSpec
 from covo_fsm.testing.faults import PLAYING
-from covo_fsm.testing.scenario import BAD_CALL_WORDS, CALL_WORDS, ENDING_WORDS
+from covo_fsm.testing.samples import TEXTS, VARIANTS, made_up_arguments
+from covo_fsm.testing.scenario import BAD_CALL_WORDS, CALL_WORDS, ENDING_WORDS, Word, words_of
 from covo_fsm.testing.scripted import ScriptedProvider
-from covo_fsm.testing.seen import BROKEN, Sent, SessionLog
+from covo_fsm.testing.seen import BROKEN, Seen, Sent, SessionLog
 from covo_fsm.tools.examples import example
 
-KIT_TOOLS = {f"kit_{word}" for word in CALL_WORDS}
+KIT_TOOLS = {f"kit_{word}" for word in (*CALL_WORDS, "returns", "any")}
+SAME = "same"  # the note of a call that is alike in all sessions
+SESSIONLESS = "Hello, with no session"
 MOST_OWN_CALLS = 20  # in a reply that says `own`
 USAGE = Usage(10, 5)  # of each request
 
@@ -24,6 +27,10 @@ BULK, WINDOW = "kit-bulk ", 500
 HUGE = BULK * 3 * WINDOW
 REFUSED = "kit-refused"
 BAD_IMAGE = Image(b"kit-corrupt", "image/png")
+
+
+class Unplayable(UsageError):
+    """The kit needs more from its user. No component is to blame."""
 
 
 class Model:
@@ -42,17 +49,21 @@ class Model:
         playing = PLAYING.get(context.session_id if context else None)
         if playing is None or request.purpose:  # a hook asks the run's model something of its own
             _require_acceptable(request)
-            async for item in ScriptedProvider([_answer(request, "An aside.")]).stream(request):
+            calls = request.tools and request.messages[-1].text == SESSIONLESS
+            reply = ToolCall("", "kit_any") if calls else _answer(request, "An aside.")
+            async for item in ScriptedProvider([reply]).stream(request):
                 yield item
             return
         seen = playing.seen
         seen.sent.append(Sent(request, len(seen.events)))
         seen.open_replies += 1
         try:
-            yield USAGE
+            if not playing.replies or "unmetered" not in words_of(playing.replies[0]):
+                seen.metered += 1
+                yield USAGE
             _require_acceptable(request)
-            words = playing.replies.pop(0).split() if playing.replies else ["text"]
-            script = ScriptedProvider([[0.0, *self._reply(words, request, seen.session)]])
+            words = words_of(playing.replies.pop(0) if playing.replies else "text")
+            script = ScriptedProvider([[0.0, *self._reply(words, request, seen)]])
             async with aclosing(script.stream(request)) as items:
                 async for item in items:
                     if not isinstance(item, Finish):
@@ -64,29 +75,51 @@ class Model:
         finally:
             seen.open_replies -= 1
 
-    def _reply(self, words: list[str], request: ModelRequest, session: SessionLog) -> list[Any]:
+    def _reply(self, words: list[Word], request: ModelRequest, seen: Seen) -> list[Any]:
         is_broken = any(word in ENDING_WORDS for word in words)
         pieces: list[Any] = [BROKEN] if is_broken else []
         for word in words:
-            if word in ("text", "refused", "oversize"):
-                pieces += [_answer(request, f"About {session.marker}"), 0.0]
-            elif word in ("own", "all"):
-                own = self._own_calls(request, session)[: MOST_OWN_CALLS if word == "own" else None]
-                pieces += own or [_call("tool", session, is_broken)]
-            elif word in CALL_WORDS + BAD_CALL_WORDS:
-                pieces.append(_call(word, session, is_broken))
-            elif word not in ENDING_WORDS:
-                raise ValueError(f"{word!r} is not a word of a reply; see Step")
+            if isinstance(word, ToolCall):
+                pieces.append(word)
+            elif word not in (*ENDING_WORDS, "unmetered"):
+                pieces += self._pieces(word, request, seen, is_broken)
         return [] if "empty" in words else pieces
 
-    def _own_calls(self, request: ModelRequest, session: SessionLog) -> list[ToolCall]:
-        given = self._arguments
-        specs = [spec for spec in request.tools if spec.name not in KIT_TOOLS]
-        specs.sort(key=lambda spec: spec.name not in given)
-        return [
-            ToolCall("", s.name, dict(given.get(s.name, example(s.parameters, session.marker))))
-            for s in specs
-        ]
+    def _pieces(self, word: str, request: ModelRequest, seen: Seen, is_broken: bool) -> list[Any]:
+        name, _, variant = word.partition(":")
+        session, tools = seen.session, seen.agent.tools
+        if name in tools and variant == "usual":  # also if its name is one of the words
+            return [self._own_call(tools[name].spec, variant, session)]
+        match name, variant:
+            case "text" | "refused" | "oversize", "":
+                return [_answer(request, f"About {session.marker}"), 0.0]
+            case "text", _ if variant in TEXTS:
+                return [Delta("text", _answer(request, TEXTS[variant]))]
+            case "echo", "":
+                return [Delta("text", _answer(request, seen.step.prompt))]
+            case "thinking", "":
+                return [Delta("thinking", f"Thinking of {session.marker}")]
+            case "returns", _:
+                return [ToolCall("", "kit_returns", {"sample": variant})]
+            case "any", _:
+                return [self._own_call(tools["kit_any"].spec, variant, session)]
+            case "own" | "all", _:
+                specs = [spec for spec in request.tools if spec.name not in KIT_TOOLS]
+                specs.sort(key=lambda spec: spec.name not in self._arguments)
+                specs = specs[: MOST_OWN_CALLS if name == "own" else None]
+                calls = [self._own_call(spec, variant, session) for spec in specs]
+                return calls or [_call("tool", session, is_broken)]
+            case _, "same" if name in CALL_WORDS:
+                return [ToolCall("", f"kit_{name}", {"note": SAME})]
+            case _, "" if name in CALL_WORDS + BAD_CALL_WORDS:
+                return [_call(name, session, is_broken)]
+            case _ if name in tools and variant in VARIANTS:
+                return [self._own_call(tools[name].spec, variant, session)]
+        raise Unplayable(f"{word!r} is no word of a reply, and no tool of the agent's")
+
+    def _own_call(self, spec: ToolSpec, variant: str, session: SessionLog) -> ToolCall:
+        given = self._arguments.get(spec.name)
+        return ToolCall("", spec.name, made_up_arguments(spec, variant, session.marker, given))
 
 
 def _answer(request: ModelRequest, text: str) -> str:
@@ -105,7 +138,7 @@ def _call(word: str, session: SessionLog, is_broken: bool) -> ToolCall:
     return ToolCall("same", f"kit_{word}", {"note": note})
 
 
-def _finish(words: list[str]) -> Finish:
+def _finish(words: list[Word]) -> Finish:
     if "retryable" in words or "fatal" in words:
         raise ProviderError("failed for the kit", retryable="fatal" not in words, retry_after=0)
     if "cut" in words:

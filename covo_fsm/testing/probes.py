@@ -1,17 +1,26 @@
 """What the kit puts around a component: hooks and middleware that watch, and bring faults."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from copy import deepcopy
 from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
+from covo_fsm._support.log import log
 from covo_fsm.hooks.contexts import RunContext, ToolContext
 from covo_fsm.machine import TABLE
 from covo_fsm.testing.faults import PLAYING, Playing
-from covo_fsm.testing.laws import Law
+from covo_fsm.testing.laws import Law, is_theirs
 from covo_fsm.testing.model import KIT_TOOLS
-from covo_fsm.testing.seen import HookCall
+from covo_fsm.testing.runner import running_loop
+from covo_fsm.testing.seen import HookCall, Seen
+from covo_fsm.testing.stand_ins import NOT_RUN, admitting_the_kit, stand_in_tool
+from covo_fsm.testing.watchdog import blocks
 
 TOOL_PHASES = {"before_tool", "after_tool"}
 LIFECYCLE_PHASES = {name for row in TABLE for name in row.guards + row.callbacks} - TOOL_PHASES
@@ -24,10 +33,25 @@ SUBJECTS = {
 
 
 class Probes:
-    """Parts that go before all of the user's (`outer`), and after them (`inner`)."""
+    """Parts that go before all of the user's (`outer`), and after them (`inner`).
 
-    def __init__(self, run_tools: bool, holds_updates: bool, wraps_tools: bool) -> None:
+    Args:
+        named: Tools that get a stand-in, if the agent has none of that name.
+
+    Attributes:
+        calls: How often its hooks have been called, which shows that a run is getting on.
+        unrepeatable: By name, the calls that reached a tool which is not idempotent.
+    """
+
+    def __init__(
+        self, run_tools: bool, holds_updates: bool, wraps_tools: bool, named: Sequence[str]
+    ) -> None:
         self.run_tools = run_tools
+        self.has_stood_in = False
+        self.calls = 0
+        self.unrepeatable: Counter[str] = Counter()
+        self._named = named
+        self._lacking: list[str] = []
         self._holds_updates = holds_updates
         self._wraps_tools = wraps_tools
         self._started: set[str] = set()  # idempotency keys
@@ -37,13 +61,18 @@ class Probes:
         """An agent's hooks, middleware and extensions, with the probes on both sides."""
         outer, inner = self._extension("outer"), self._extension("inner")
         inner.lifecycle_hook = lambda: self._lifecycle_hook("inner")
+        inner.init = self._find_lacking
+        inner.tools = lambda: list(map(stand_in_tool, self._lacking))
         inner.middleware = lambda: [self._inner_middleware] * self._wraps_tools
         first = [self._outer_middleware] * self._wraps_tools
         return {
             "hooks": [self._lifecycle_hook("outer"), *options.get("hooks", ())],
             "middleware": [*first, *options.get("middleware", ())],
-            "extensions": [outer, *options.get("extensions", ()), inner],
+            "extensions": [outer, *map(admitting_the_kit, options.get("extensions", ())), inner],
         }
+
+    def _find_lacking(self, agent: Any) -> None:
+        self._lacking = [name for name in self._named if name not in agent.tools]
 
     # Hooks
 
@@ -62,6 +91,7 @@ class Probes:
         """The outer probe is a plain function, and the inner one waits."""
 
         def plain(context: RunContext[Any]) -> None:
+            self.calls += 1
             if playing := PLAYING.get(context.session_id):  # else a component has called
                 _enter(playing, probe, phase, context).has_returned = True
 
@@ -79,46 +109,102 @@ class Probes:
         if (playing := PLAYING.get(context.session_id)) is None:
             return await call_next(context)
         seen = playing.seen
-        seen.arrivals.append((context.call_id, context.name, deepcopy(context.arguments)))
+        seen, arguments = playing.seen, deepcopy(context.arguments)
+        seen.arrivals.append((context.call_id, context.name, arguments))
         try:
             result = await call_next(context)
         finally:
-            seen.returned.pop(context.call_id, None)  # the tool's own, which middleware may change
+            made = seen.returned.pop(context.call_id, None)  # middleware may have changed that
         seen.returned[context.call_id] = result.copy() if type(result) is list else result
-        task = asyncio.current_task()
-        if task and task.cancelling() and context.idempotency_key in self._interrupted:
-            seen.found.append(Law.NOTHING_LEFT_BEHIND.broken("middleware swallowed CancelledError"))
+        if context.idempotency_key in self._interrupted:
+            _require_not_swallowed(seen, "middleware swallowed CancelledError")
+        if context.name in KIT_TOOLS:
+            _require_own_result(seen, f"{context.name}({arguments})", made, result)
         return result
 
     async def _inner_middleware(self, context: ToolContext[Any], call_next: Any) -> Any:
-        key, playing = context.idempotency_key, PLAYING.get(context.session_id)
+        key, name, playing = context.idempotency_key, context.name, PLAYING.get(context.session_id)
         if playing and key in self._started and not context.idempotent:
-            twice = Law.AT_MOST_ONCE.broken(f"a call of {context.name} was started twice")
+            twice = Law.AT_MOST_ONCE.broken(f"a call of {name} was started twice")
             playing.seen.found.append(twice)
         self._started.add(key)
-        if not self.run_tools and context.name not in KIT_TOOLS:
-            return "(not run)"
+        self.unrepeatable[name] += not context.idempotent
+        is_own = name not in KIT_TOOLS
         try:
-            return await call_next(context)
+            if playing:
+                _require_not_swallowed(playing.seen, "middleware swallowed CancelledError")
+            if playing and is_own:  # a guard may let no other tool through
+                await asyncio.sleep(0)
+                playing.reach("tool", about=context)
+                await playing.linger()
+            if is_own and (name in self._lacking or not self.run_tools):
+                self.has_stood_in = True
+                return NOT_RUN
+            result = await call_next(context)
         except asyncio.CancelledError:
             self._interrupted.add(key)
             raise
         except Exception:
             self._started.discard(key)  # asked again, the engine repeats the error, not the call
             raise
+        if playing and (tool := playing.seen.agent.tools.get(name)) and tool.is_async:
+            _require_not_swallowed(playing.seen, f"the tool {name} swallowed CancelledError")
+        return result
+
+
+def _require_not_swallowed(seen: Seen, how: str) -> None:
+    if running_loop().has_swallowed_cancellation():
+        seen.found.append(Law.NOTHING_LEFT_BEHIND.broken(how))
+
+
+def _require_own_result(seen: Seen, call: str, made: Any, result: Any) -> None:
+    """A call that did not run may get the result of one like it, but of no other."""
+    origins = seen.session.origins
+    if result is None and not call.startswith("kit_returns"):
+        how = "middleware gave None for a result or a failure; does it lack a return?"
+        seen.found.append(Law.FAITHFUL_RESULTS.broken(how))
+    elif made is not None and made == result:
+        origins.setdefault(repr(result), set()).add(call)
+    elif made is None and call not in (calls := origins.get(repr(result), {call})):
+        how = f"{call} got the result of {min(calls)}"
+        seen.found.append(Law.FAITHFUL_RESULTS.broken(how))
+
+
+@contextmanager
+def listening(found: Callable[[BaseException], None], is_strict: bool) -> Iterator[None]:
+    """Hear of blocking, and of the errors that the engine can only log, at any log level."""
+    loop, sleep = running_loop(), time.sleep
+
+    def logged(*_: object, exc_info: Any = None, **__: object) -> None:
+        if error := sys.exception() if exc_info is True else exc_info:
+            found(error)
+
+    def sleeping(seconds: float) -> None:
+        code = sys._getframe(1).f_code
+        if seconds and is_theirs(code) and asyncio._get_running_loop() is loop:
+            found(blocks(code.co_qualname, " with time.sleep"))
+        else:
+            sleep(seconds)
+
+    with (
+        patch.object(log, "error", logged),
+        patch.object(log, "warning", logged),
+        patch.object(time, "sleep", sleeping),
+        patch.object(loop.watchdog, "is_strict", is_strict),
+    ):
+        yield
 
 
 def _enter(playing: Playing, probe: str, phase: str, context: RunContext[Any]) -> HookCall:
-    seen, task = playing.seen, asyncio.current_task()
+    seen = playing.seen
     if phase == "before_any_run":
         playing.context = context
-    if not phase.startswith("after_") and task is not None and task.cancelling():
-        swallowed = f"a hook swallowed CancelledError in {phase}"
-        seen.found.append(Law.NOTHING_LEFT_BEHIND.broken(swallowed))
+    if not phase.startswith("after_"):
+        _require_not_swallowed(seen, f"a hook swallowed CancelledError in {phase}")
     subject = getattr(context, SUBJECTS[phase]) if phase in SUBJECTS else None
     seen.hook_calls.append(call := HookCall(probe, phase, context, context.status, subject))
     try:
-        playing.reach("hook", phase)
+        playing.reach("hook", phase, context)
     except Exception:
         call.has_raised = True
         raise

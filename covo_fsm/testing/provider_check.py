@@ -2,28 +2,34 @@
 
 import asyncio
 import re
+from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing, suppress
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import httpx
 
 from covo_fsm.agent import Agent
-from covo_fsm.errors import MaxTurnsExceeded, ProviderError, RunCancelled
+from covo_fsm.errors import MaxTurnsExceeded, ProviderError, RunCancelled, UnsupportedContent
 from covo_fsm.hooks.chain import name_of
 from covo_fsm.hooks.contexts import current_run
 from covo_fsm.machine.events import AgentEvent
 from covo_fsm.machine.follow import check_trace
 from covo_fsm.model import Delta, Finish, ModelRequest, Provider, ReplyItem
 from covo_fsm.runtime.reply import Reply
+from covo_fsm.testing.insides import HOLDERS, ROOM, Overwrites, differing, levels, walk
 from covo_fsm.testing.laws import Law, Violation
+from covo_fsm.testing.probes import listening
 from covo_fsm.testing.report import Report
-from covo_fsm.testing.runner import Runner, check_tasks, within
+from covo_fsm.testing.runner import Runner, check_tasks, running_loop, within
+from covo_fsm.testing.samples import PROMPTS
 
 PROMPT = "what is 17+25, use the add tool"
 MOST_POINTS = 300  # at which one reply is cut; all of them, if it is shorter than that
 STUCK_SECONDS = 600  # for a conversation, which may be with a real model
+RETRY_LATER = {"retry-after": "Wed, 21 Oct 2015 07:28:00 GMT"}
 CREDENTIAL = re.compile(r"(?i)key|.*(authorization|token|(api|subscription)[-_]?key)")
 
 
@@ -45,7 +51,7 @@ def check_provider(
     __tracebackhide__ = True
     check = _Check(factory, server)
     try:
-        with Runner() as runner:
+        with Runner(watched=True) as runner:
             runner.run(check.all())
     except Violation as violation:
         message = f"With {check.culprit}, {violation}\nIt happened {check.doing}."
@@ -82,6 +88,7 @@ class _Check:
         self.instead: Callable[[], httpx.Response] | None = None
         self.keys: set[str] = set()
         self.report = Report()
+        self.free: Counter[str] = Counter()
 
     def make(self) -> Provider:
         transport = httpx.MockTransport(self._serve)
@@ -106,22 +113,25 @@ class _Check:
         return httpx.Response(self.last[0].status_code, headers=headers, stream=body)
 
     async def all(self) -> None:
-        seconds = STUCK_SECONDS / 20 if self.server else STUCK_SECONDS
+        seconds = STUCK_SECONDS / 60 if self.server else STUCK_SECONDS
+        running_loop().watchdog.patience = STUCK_SECONDS / 60
         events = await within(seconds, self._converse(None), "a request")
         if not any(getattr(event, "status", "") == "completed" for event in events):
             errors = [error for event in events if (error := getattr(event, "error", None))]
             raise Violation(f"no request was answered: {errors[0]}")
         requests = self.requests[:2]
+        await within(seconds, self._side_by_side(), "a request")
         for at in _spread(sum(event.run_id == events[0].run_id for event in events), 30):
             await within(seconds, self._converse(at), "a request")
         for request in requests if self.server else ():
-            await within(seconds, self._break_the_wire(request), "a request")
+            await within(3 * seconds, self._break_the_wire(request), "a request")
 
     async def _converse(self, stop_at: int | None) -> list[AgentEvent]:
         self.doing = "in a conversation" if stop_at is None else f"with a stop at event {stop_at}"
         allowed = asyncio.all_tasks()
         events: list[AgentEvent] = []
         spy = _Spy(self.make(), self.requests)
+        self.free = self._room_in(spy.provider)
 
         def watch(event: AgentEvent) -> None:
             events.append(event)
@@ -135,11 +145,38 @@ class _Check:
                 with suppress(ProviderError, RunCancelled, MaxTurnsExceeded):
                     await agent.run(PROMPT, session_id=session_id)
                 await self._nothing_left(allowed, spy.provider, events)
+                self._require_free(spy.provider)
         check_trace(events)
         self.report.count(events)
+        self.report.faults.update(["stop"] * (stop_at is not None))
         for violation in spy.found:
             raise violation
         return events
+
+    async def _side_by_side(self) -> None:
+        self.doing = "with several requests at once, and prompts of several kinds"
+        found: list[BaseException] = []
+        provider = self.make()
+        kinds = {type(thing) for _, thing in walk([("", provider)])}
+
+        async def ask(prompt: Any) -> None:
+            with suppress(ProviderError, MaxTurnsExceeded, UnsupportedContent):
+                await agent.run(prompt)
+
+        async with Agent(provider, tools=[add], max_turns=3, max_retries=0) as agent:
+            with listening(found.append, is_strict=False), Overwrites(found.append).watching(kinds):
+                await asyncio.gather(*map(ask, [PROMPT, PROMPTS["unicode"], PROMPTS["picture"]]))
+        for violation in found:
+            if isinstance(violation, Violation):
+                raise violation
+
+    def _room_in(self, provider: Provider) -> Counter[str]:
+        found = levels([(self.culprit, provider)])
+        return Counter({path: found[path] for path in found if path.startswith((ROOM, HOLDERS))})
+
+    def _require_free(self, provider: Provider) -> None:
+        for path in sorted(differing(self._room_in(provider), self.free) & self.free.keys()):
+            raise Law.NOTHING_LEFT_BEHIND.broken(f"{path} is not put back after a request")
 
     async def _nothing_left(self, allowed: set["asyncio.Task[Any]"], *shown: object) -> None:
         await check_tasks("after its request has ended", allowed)
@@ -166,10 +203,12 @@ class _Check:
             while cause := causes[-1].__cause__:
                 causes.append(cause)
         await self._nothing_left(allowed, causes)
+        self._require_free(provider)
         return outcome
 
     async def _break_the_wire(self, request: ModelRequest) -> None:
         provider, self.instead = self.make(), None
+        self.free = self._room_in(provider)
         whole = await self._outcome(provider, request)
         if self.last is None:
             raise Violation("the provider did not use the client that it was given")
@@ -177,6 +216,7 @@ class _Check:
 
         async def outcome(doing: str, response: Callable[[], httpx.Response]) -> object:
             self.doing, self.instead = doing, response
+            self.report.faults["wire"] += 1
             return await self._outcome(provider, request)
 
         bytewise = [body[i : i + 1] for i in range(len(body))]
@@ -196,16 +236,21 @@ class _Check:
             "a 401 that quotes the key": lambda: httpx.Response(401, json=echo),
             "a 500": lambda: httpx.Response(500, text="Internal Server Error"),
             "a web page for a reply": lambda: httpx.Response(200, html="<h1>Sign in</h1>"),
-            "a refused connection": _refuse,
+            "a refused connection": partial(_raise, httpx.ConnectError("connection refused")),
+            "a timeout": partial(_raise, httpx.ReadTimeout("timed out")),
+            "a 429 that gives a date": lambda: httpx.Response(429, headers=RETRY_LATER),
         }
         for name, response in failures.items():
             if await outcome(f"with {name}", response) is not None:
                 raise Law.NO_FALSE_SUCCESS.broken("a failure passed for a reply")
+        self.doing, self.instead = "after replies that were cut", lambda: self._response([body])
+        if await self._outcome(provider, request) not in (None, whole):
+            raise Violation("a reply has something left over from an earlier request")
         self.instead = None
 
 
-def _refuse() -> httpx.Response:
-    raise httpx.ConnectError("connection refused")
+def _raise(error: Exception) -> httpx.Response:
+    raise error
 
 
 def _spread(count: int, most: int) -> range:

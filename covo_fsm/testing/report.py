@@ -37,9 +37,6 @@ class Report:
             elif isinstance(event, AgentEnd):
                 self.runs[event.status] += 1
 
-    def __add__(self, other: "Report") -> "Report":
-        return Report(*(getattr(self, f.name) + getattr(other, f.name) for f in fields(Report)))
-
     def __str__(self) -> str:
         lines = []
         for part in fields(Report):

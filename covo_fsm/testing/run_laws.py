@@ -131,7 +131,7 @@ def outcome(seen: Seen) -> None:
 
 def _outcome_is_accounted_for(seen: Seen) -> None:
     result, error = seen.result, seen.error
-    if result and result.usage.input_tokens != USAGE.input_tokens * len(seen.sent):
+    if result and result.usage.input_tokens != USAGE.input_tokens * seen.metered:
         raise Violation("a run's usage is not that of its requests")
     is_expected = error in seen.causes or isinstance(error, Deny | ProviderError | Crashed)
     if isinstance(error, Exception) and not is_expected:

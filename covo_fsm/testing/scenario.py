@@ -1,10 +1,14 @@
 """A conversation with faults in it, as data that prints as the code that makes it."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, get_args
+from itertools import product
+from typing import Any, Literal, TypeVar, get_args
 
 from attrs import evolve, fields, frozen
 
+from covo_fsm.messages import ToolCall
+
+T = TypeVar("T")
 Action = Literal[
     "prompt",
     "continue",
@@ -16,12 +20,14 @@ Action = Literal[
     "reject_first",
     "compact",
 ]
-Place = Literal["event", "hook", "store", "tool", "model"]
+Place = Literal["event", "hook", "store", "tool", "model", "wait"]
 EventFault = Literal[
     "cancel", "cancel_twice", "leave", "subscriber", "crash", "steer", "listen", "emit"
 ]
 HookFault = Literal["deny", "ask", "error", "stop", "abort"]
 Kind = EventFault | HookFault
+Word = str | ToolCall
+Reply = Word | Sequence[Word]
 
 ACTIONS: tuple[Action, ...] = get_args(Action)
 PLACES: tuple[Place, ...] = get_args(Place)
@@ -30,8 +36,16 @@ KINDS: tuple[Kind, ...] = get_args(EventFault) + get_args(HookFault)
 # The words that a reply is written in. Content words may stand side by side; an ending comes last.
 CALL_WORDS = ("tool", "once", "sync", "approval", "failing", "complains", "huge", "image")
 BAD_CALL_WORDS = ("invalid", "mistyped", "unknown")
-CONTENT_WORDS = ("text", *CALL_WORDS, *BAD_CALL_WORDS, "own", "refused", "oversize")
+CONTENT_WORDS = ("text", *CALL_WORDS, *BAD_CALL_WORDS, "own", "any", "refused", "oversize")
 ENDING_WORDS = ("cut", "filtered", "refusal", "silence", "retryable", "fatal", "empty")
+
+
+def words_of(reply: Reply) -> list[Word]:
+    """The words and the calls of a reply, one by one."""
+    pieces = [reply] if isinstance(reply, str | ToolCall) else reply
+    return [
+        word for piece in pieces for word in (piece.split() if isinstance(piece, str) else [piece])
+    ]
 
 
 def _as_code(data: Any) -> str:
@@ -51,9 +65,9 @@ class Fault:
             approval (`ask`), raises (`error`), or stops the run as cancelled (`stop`) or as failed
             (`abort`).
         at: The number of the point at which it happens, from 0.
-        place: What `at` counts: events, calls of the kit's hooks, writes to the store, runs of the
-            kit's async tools, or replies. By default the first group of kinds counts events, and
-            the second hook calls.
+        place: What `at` counts: events, calls of the kit's hooks, writes to the store, runs of
+            tools, replies, or the times that the run waits. By default the first group of kinds
+            counts events, and the second hook calls.
     """
 
     kind: Kind
@@ -68,10 +82,12 @@ class Fault:
         return self.place or ("hook" if self.kind in get_args(HookFault) else "event")
 
 
-def can_strike(kind: Kind, phase: str) -> bool:
-    """Whether a fault can happen in this hook phase; "" stands for any other place."""
+def can_strike(kind: Kind, place: Place, name: str) -> bool:
+    """Whether a fault can happen at a point. That of a hook is named for its phase."""
+    if place == "wait":
+        return kind in ("cancel", "cancel_twice")
     needs = {"deny": ("before_", "check_"), "ask": ("before_tool",)}
-    return phase.startswith(needs.get(kind, ""))
+    return kind not in needs or (place == "hook" and name.startswith(needs[kind]))
 
 
 @frozen(repr=False)
@@ -81,31 +97,32 @@ class Step:
     Args:
         action: How it starts. `resume` brings no decision, `approve_first` and `reject_first`
             bring one, and `edit` approves with other arguments.
-        session: The name of its session.
+        session: The name of its session. With `None`, it is a plain run that has none.
         replies: What the model does, as words for each reply; after them it answers. `text` is
-            text. `tool`, `once` and `sync` are calls that work, and only the first is idempotent.
-            `approval` pauses, `failing` raises, `complains` raises `ToolError`, `huge` returns more
-            than the model has room for, and `image` a picture that it refuses. `invalid`,
-            `mistyped` and `unknown` cannot run. `own` calls up to 20 of your tools, and `all`
-            every one. `refused` and `oversize` make the step's prompt one that the model never
-            takes. `cut`, `filtered`, `refusal`, `silence`, `retryable`, `fatal` and `empty` end
-            the reply badly.
+            text, `tool` and `approval` call tools of the kit's, `own` calls yours, and so does a
+            tool's name or a `call(...)`. docs/testing.md has all the words.
         fault: What goes wrong: one fault, or a list.
         overlap: Whether it runs at the same time as the step before it.
         stream: Whether its caller reads the events, or only awaits the result.
         parallel: Its `max_parallel_tools`, if not the agent's.
         upgraded: Whether it has a later version of the kit's tools, which have another default and
             need no approval.
+        prompt: The name of a sample, such as `picture` or `long`, or else the prompt itself.
+        restart: Whether the agent is closed first, and a new one made on the same store.
+        stage: A stage of the flow, in which `set_stage` first puts the session.
     """
 
     action: Action = "prompt"
-    session: str = "a"
-    replies: Sequence[str] = ()
+    session: str | None = "a"
+    replies: Sequence[Reply] = ()
     fault: Fault | Sequence[Fault] | None = None
     overlap: bool = False
     stream: bool = True
     parallel: int | None = None
     upgraded: bool = False
+    prompt: str = ""
+    restart: bool = False
+    stage: str | None = None
 
     __repr__ = _as_code
 
@@ -121,15 +138,31 @@ Scenario = Sequence[Step]
 def simpler(scenario: Scenario) -> Iterator[Scenario]:
     """The scenarios that are one change simpler, the boldest changes first."""
     steps = list(scenario)
-    for index in range(len(steps) if len(steps) > 1 else 0):
-        yield steps[:index] + steps[index + 1 :]
+    yield from _shorter(steps)
     for index, step in enumerate(steps):
         for other in _simpler_steps(step):
             yield [*steps[:index], other, *steps[index + 1 :]]
 
 
+def _shorter(things: list[T]) -> Iterator[list[T]]:
+    """The list without one half, then without a quarter, and so on. It is never empty."""
+    size = len(things)
+    while size := size // 2:
+        for start in range(0, len(things), size):
+            yield things[:start] + things[start + size :]
+
+
 def _simpler_steps(step: Step) -> Iterator[Step]:
-    for name in ("fault", "overlap", "stream", "parallel", "upgraded"):
+    for name in (
+        "fault",
+        "overlap",
+        "stream",
+        "parallel",
+        "upgraded",
+        "prompt",
+        "restart",
+        "action",
+    ):
         if (plain := evolve(step, **{name: getattr(Step(), name)})) != step:
             yield plain
     if not isinstance(step.fault, Fault):
@@ -137,14 +170,13 @@ def _simpler_steps(step: Step) -> Iterator[Step]:
             others = [*step.faults[:dropped], *step.faults[dropped + 1 :]]
             yield evolve(step, fault=others[0] if len(others) == 1 else others)
     replies = list(step.replies)
+    fewer: list[list[Reply]] = [*[[]] * bool(replies), *_shorter(replies)]
     for index, reply in enumerate(replies):
-        words = reply.split()
-        for dropped in range(len(words)):
-            rest = " ".join(words[:dropped] + words[dropped + 1 :])
-            shorter = evolve(
-                step, replies=[*replies[:index], *[rest][: bool(rest)], *replies[index + 1 :]]
-            )
-            yield shorter
-            if isinstance(step.fault, Fault):  # in a shorter run, the same moment comes earlier
-                for at in range(step.fault.at):
-                    yield evolve(shorter, fault=evolve(step.fault, at=at))
+        for words in _shorter(words_of(reply)):
+            is_text = all(isinstance(word, str) for word in words)
+            rest = " ".join(map(str, words)) if is_text else words
+            fewer.append([*replies[:index], rest, *replies[index + 1 :]])
+    yield from (evolve(step, replies=each) for each in fewer)
+    if isinstance(step.fault, Fault):  # in a shorter run, the same moment comes earlier
+        for each, at in product(fewer, range(step.fault.at)):
+            yield evolve(step, replies=each, fault=evolve(step.fault, at=at))

@@ -1,104 +1,152 @@
 """Looking for a scenario that fails, and making it short."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from itertools import product
 
 from attrs import evolve
 
-from covo_fsm.testing.harness import Harness, Unplayable
-from covo_fsm.testing.laws import Violation
-from covo_fsm.testing.runner import Runner, running_loop
-from covo_fsm.testing.scenario import Fault, Kind, Place, Scenario, Step, can_strike, simpler
+from covo_fsm.errors import Deny
+from covo_fsm.machine.events import ToolSkipped
+from covo_fsm.testing import world
+from covo_fsm.testing.harness import Harness
+from covo_fsm.testing.laws import Suspicion, Violation
+from covo_fsm.testing.races import race_in
+from covo_fsm.testing.report import Report
+from covo_fsm.testing.scenario import Fault, Kind, Place, Scenario, can_strike, simpler
+from covo_fsm.testing.trial import Make, Trial
 
-Make = Callable[[], Harness]
-
-RANDOM_SCENARIOS = 50
-SHRINK_SECONDS = 4.0  # of CPU, so that a busy machine gets as far; and three times that in all
+RANDOM_SCENARIOS = 40
+MOST_ALIKE = {"event": 1, "wait": 8}  # points of one sort that get a fault; elsewhere two
+SHRINK_SECONDS = 3.0  # of CPU, so that a busy machine gets as far; and twice that in all
 IMPATIENCE = 15  # a guess at a simpler scenario gets this many times less than the timeout
 STUCK = "still waiting"
 
-# Between them, these take every edge of the table. Faults go at each point of the middle step.
-CONVERSATIONS: tuple[Scenario, ...] = (
-    (
-        Step(session="b", replies=["own"]),
-        Step(replies=["retryable", "text own tool failing"]),
-        Step(replies=["own"]),
-    ),
-    (Step(replies=["approval invalid approval"]), Step("approve"), Step("continue")),
-)
-FAULTS: Mapping[Place, Sequence[Kind]] = {
-    "event": ("cancel", "leave", "subscriber", "crash", "steer", "listen"),
-    "hook": ("deny", "ask", "error", "stop"),
-    "store": ("error", "cancel_twice", "crash"),
-    "tool": ("error", "cancel_twice"),
-    "model": ("error", "cancel_twice"),
-}
-# One call is decided, one is held and one stays pending, as the tools change under them.
-HALF_DECIDED: Scenario = (
-    Step(replies=["approval once approval"], parallel=1),
-    Step("approve_first", parallel=1, upgraded=True),
-    Step("resume", upgraded=True),
-)
-WITHOUT_FAULTS: tuple[Scenario, ...] = (
-    (Step(replies=["all"]), Step("approve"), Step(session="b", replies=["all"])),
-    (Step(replies=["own"]), Step(session="b", replies=["own"], overlap=True), Step("compact")),
-    (Step(replies=["own approval"]), Step("reject", replies=["unknown", "tool cut"]), Step()),
-    (Step(replies=["approval"]), Step(replies=["empty"]), Step("continue", replies=["fatal"])),
-    HALF_DECIDED,
-    (Step(replies=["approval sync approval"]), Step("reject_first"), Step("edit", stream=False)),
-    (Step(replies=["huge sync", "image complains"]), Step(replies=["refused"])),
-    (Step(replies=["oversize"]), Step(replies=["mistyped", "silence", "tool filtered"])),
-)
+
+class Search:
+    """Plays scenarios on the harnesses that `make` gives, and counts what they exercise.
+
+    Attributes:
+        refusals: The reasons for which runs and calls were denied.
+    """
+
+    def __init__(self, make: Make, report: Report | None = None) -> None:
+        self.report = report or Report()
+        self.refusals: Counter[str] = Counter()
+        self._make = make
+        self._hurried = True
+        self._gauges: set[str] | None = set()
+
+    def like(self, make: Make) -> "Search":
+        """A search of other harnesses, that knows what this one has learnt."""
+        other = Search(make)
+        other._gauges = self._gauges
+        return other
+
+    def _harness(self) -> Harness:
+        harness = self._make()
+        harness.known_gauges = self._gauges
+        return harness
+
+    def learn(self) -> Trial:
+        """Find out which levels of the component are gauges. Returns a trial of no steps."""
+        opened = self.attempt((), hurried=True)
+        if isinstance(opened.violation, Suspicion):
+            opened = self.attempt((), hurried=True)
+        if not opened.violation:
+            self._gauges = None
+            scenario = world.going_well(opened.harness.own_tools)
+            self._gauges = Trial(self._harness, scenario, hurried=True).harness.gauges.learnt
+        return opened
+
+    def attempt(self, scenario: Scenario, hurried: bool, impatience: int = 1) -> Trial:
+        """Play one scenario, with the variants that show a race."""
+
+        def play(steps: Scenario) -> Trial:
+            return Trial(self._harness, steps, hurried, impatience)
+
+        trial = play(scenario)
+        trial.violation = trial.violation or race_in(trial, play)
+        for seen in trial.harness.seen:
+            self.report.count(seen.events)
+            self.report.hooks.update(c.phase for c in seen.hook_calls if c.probe == "inner")
+            self.report.faults.update(kind for kind, _ in seen.struck)
+            self.refusals.update(
+                s.detail for s in seen.of_type(ToolSkipped) if s.reason == "denied"
+            )
+            self.refusals.update([seen.error.reason] if isinstance(seen.error, Deny) else [])
+        return trial
+
+    def replay(self, scenario: Scenario) -> Trial:
+        """Play this alone. Only if a run goes wrong and a level stays changed is more needed."""
+        trial = self.attempt(scenario, hurried=False)
+        harness = trial.harness
+        if trial.violation or all(seen.went_well for seen in harness.seen):
+            return trial
+        if harness.at_last != harness.gauges.at_first:
+            self.learn()
+            return self.attempt(scenario, hurried=False)
+        return trial
+
+    def hostile(self, is_store: bool) -> Iterator[Scenario]:
+        """The scenarios with faults. To a store, those in hooks and events are nothing new."""
+        faults = {at: kinds for at, kinds in world.FAULTS.items() if at == "store" or not is_store}
+        for conversation in world.CONVERSATIONS:
+            yield from with_each_fault(self._make, conversation, faults, thinned=True)
+        for story in (world.HALF_DECIDED, world.RECOVERED):
+            yield from with_each_fault(self._make, story, {"store": ["crash"]}, thinned=True)
+        yield from world.REPEATED_FAULTS
+        yield from drawn()
+
+    def failure(self, scenarios: Iterable[Scenario]) -> Trial | None:
+        """A short scenario that fails, if there is one. Neither haste nor chance is the cause."""
+        for scenario in scenarios:
+            trial = self.attempt(scenario, self._hurried)
+            if not (violation := trial.violation):
+                continue
+            may_be_chance = isinstance(violation, Suspicion)
+            impatience = impatience_with(violation)
+            if may_be_chance and not self.attempt(scenario, self._hurried, impatience).violation:
+                continue
+            if short := self.shrunk(trial):
+                return short
+            if trial.in_real_time and not may_be_chance:
+                return trial
+            # This component needs its sleeps, unless they have only moved the fault.
+            self._hurried &= may_be_chance or any(step.fault for step in scenario)
+        return None
+
+    def shrunk(self, failed: Trial) -> Trial | None:
+        """The simplest scenario that is soon found to fail too, as played in real time."""
+        found, cpu, wall = [failed.scenario], time.process_time(), time.monotonic()
+        candidates = simpler(failed.scenario)
+        while candidate := next(candidates, None):
+            if max(time.process_time() - cpu, (time.monotonic() - wall) / 2) > SHRINK_SECONDS:
+                break
+            if self.attempt(candidate, True, impatience_with(failed.violation)).violation:
+                found.append(candidate)
+                candidates = simpler(candidate)
+        for scenario in [*found[:0:-1][:2], found[0]]:  # a hurried guess may be wrong
+            if (short := self.attempt(scenario, hurried=False)).violation:
+                return short
+        return None
 
 
-async def _play(harness: Harness, scenario: Scenario) -> None:
-    groups: list[list[Step]] = []
-    for step in scenario:
-        if step.overlap and groups and all(step.session != other.session for other in groups[-1]):
-            groups[-1].append(step)
-        else:
-            groups.append([step])
-    await harness.open()
-    try:
-        for group in groups:
-            await harness.play(group)
-    except (Violation, Unplayable):
-        with suppress(Violation):
-            await harness.close(last_prompts=False)
-        raise
-    await harness.close()
-
-
-class Trial:
-    """One scenario, played on a new harness. If `hurried`, no sleep of a run is waited for."""
-
-    def __init__(self, make: Make, scenario: Scenario, hurried: bool, impatience: int = 1) -> None:
-        async def whole() -> None:
-            self.harness = harness = make()
-            running_loop().skip_from = 0 if hurried else harness.timeout
-            harness.timeout /= impatience
-            await _play(harness, scenario)
-
-        self.scenario = scenario
-        self.violation: Violation | None = None
-        with Runner() as runner:
-            try:
-                runner.run(whole())
-            except Violation as violation:
-                self.violation = violation
-        self.in_real_time = not (hurried and runner.loop.has_skipped)
+def impatience_with(violation: Violation | None) -> int:
+    """Only a wait is worth cutting short. Else a pause of the machine would pass for a failure."""
+    return IMPATIENCE if STUCK in str(violation) else 1
 
 
 @cache
-def _drawn() -> list[Scenario]:
+def drawn() -> list[Scenario]:
+    """The random scenarios, which are the same each time."""
     from covo_fsm.testing.strategies import scenarios  # first: its error names the extra
 
     import hypothesis  # isort: skip
 
-    drawn: list[Scenario] = []
+    found: list[Scenario] = []
 
     @hypothesis.settings(
         max_examples=RANDOM_SCENARIOS,
@@ -110,61 +158,34 @@ def _drawn() -> list[Scenario]:
     )
     @hypothesis.given(scenarios())
     def draw(scenario: Scenario) -> None:
-        drawn.append(scenario)
+        found.append(scenario)
 
     draw()
-    return drawn
+    return found
 
 
 def with_each_fault(
-    make: Make, scenario: Scenario, kinds: Mapping[Place, Sequence[Kind]], index: int = 1
+    make: Make,
+    scenario: Scenario,
+    kinds: Mapping[Place, Sequence[Kind]],
+    index: int = 1,
+    thinned: bool = False,
 ) -> Iterator[Scenario]:
-    """The scenario with one fault of these kinds in the step at `index`, at each point in turn."""
+    """The scenario with one fault of these kinds in the step at `index`, at each point in turn.
+
+    If `thinned`, points that are like several earlier ones are passed over.
+    """
     before, step, after = scenario[:index], scenario[index], scenario[index + 1 :]
     rehearsal = Trial(make, [*before, step], hurried=True)
     if rehearsal.violation:
         yield rehearsal.scenario
         rehearsal = Trial(make, [*before, step], hurried=False)
-    points = rehearsal.harness.seen[index].points
+    points, alike = rehearsal.harness.seen[index].points, Counter[object]()
     for place in kinds:
-        for kind, (at, phase) in product(kinds[place], enumerate(points[place])):
-            if can_strike(kind, phase):
+        for kind, (at, point) in product(kinds[place], enumerate(points[place])):
+            alike[sort := (kind, point.name if place == "event" else point)] += 1
+            if thinned and alike[sort] > MOST_ALIKE.get(place, 2):
+                continue
+            if can_strike(kind, place, point.name):
                 fault = Fault(kind, at, None if Fault(kind, at).where == place else place)
                 yield [*before, evolve(step, fault=fault), *after]
-
-
-def _all_scenarios(make: Make) -> Iterator[Scenario]:
-    drawn = _drawn()  # first, so that a missing Hypothesis is told at once
-    yield from CONVERSATIONS + WITHOUT_FAULTS
-    for conversation in CONVERSATIONS:
-        yield from with_each_fault(make, conversation, FAULTS)
-    yield from with_each_fault(make, HALF_DECIDED, {"store": ["crash"]})
-    yield from drawn
-
-
-def _shrunk(make: Make, failed: Trial) -> Scenario:
-    # Only a wait is worth cutting short. Otherwise a pause of the machine would pass for a failure.
-    scenario, impatience = failed.scenario, IMPATIENCE if STUCK in str(failed.violation) else 1
-    cpu, wall, candidates = time.process_time(), time.monotonic(), simpler(scenario)
-    while candidate := next(candidates, None):
-        if max(time.process_time() - cpu, (time.monotonic() - wall) / 3) > SHRINK_SECONDS:
-            break
-        if Trial(make, candidate, True, impatience).violation:
-            scenario, candidates = candidate, simpler(candidate)
-    return scenario
-
-
-def search(make: Make) -> Trial | None:
-    """A short scenario that fails, if there is one. Haste is never the cause of its failure."""
-    hurried = True
-    for scenario in _all_scenarios(make):
-        trial = Trial(make, scenario, hurried)
-        if not trial.violation:
-            continue
-        for _ in range(2):  # an impatient guess may be wrong
-            if (short := Trial(make, _shrunk(make, trial), hurried=False)).violation:
-                return short
-        if trial.in_real_time or (trial := Trial(make, scenario, hurried=False)).violation:
-            return trial
-        hurried = False  # this component needs its sleeps
-    return None

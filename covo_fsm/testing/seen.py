@@ -1,11 +1,11 @@
 """What the kit observes of runs and sessions. The laws are checked on this alone."""
 
-import zlib
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
 
-from attrs import define, field
+from attrs import define, evolve, field
 
 from covo_fsm.agent import Agent
 from covo_fsm.hooks.contexts import RunContext
@@ -14,7 +14,7 @@ from covo_fsm.messages import Message
 from covo_fsm.model import ModelRequest
 from covo_fsm.result import Decision, PendingCall, RunResult, Status
 from covo_fsm.testing.laws import Violation
-from covo_fsm.testing.scenario import Action, Place, Step
+from covo_fsm.testing.scenario import Action, Kind, Place, Step
 
 E = TypeVar("E")
 Arguments = dict[str, Any]
@@ -35,12 +35,13 @@ class SessionLog:
     approved: dict[str, list[Arguments]] = field(factory=dict)
     steered: list[str] = field(factory=list)
     offered: list[Message] = field(factory=list)  # to the first persist hook
+    origins: dict[str, set[str]] = field(factory=dict)  # the calls that gave each result
     has_lost_writes: bool = False
 
     @property
     def marker(self) -> str:
         """A word that is in all the input of this session, and in none of another's."""
-        return f"private-{zlib.crc32(self.id.encode()):08x}"
+        return self.id
 
 
 @define
@@ -54,6 +55,25 @@ class HookCall:
     subject: Any  # the context's prompt, request or message at that moment, if it has one
     has_returned: bool = False
     has_raised: bool = False  # on cue
+
+
+class Point(NamedTuple):
+    """A moment at which a fault can come. `name` is a phase, or the type of an event."""
+
+    place: Place
+    name: str
+    subject: str
+
+    def __str__(self) -> str:
+        name = f"{self.name} of {self.subject}" if self.subject else self.name
+        return {
+            "event": f"at the event {name}",
+            "hook": f"in {name}",
+            "store": f"at the write after {name}",
+            "tool": f"while {self.subject} ran",
+            "model": "as the model's reply was about to end",
+            "wait": f"while the run was waiting, after {name}",
+        }[self.place]
 
 
 @define
@@ -73,7 +93,8 @@ class Seen:
             that happens is the kit's doing or the engine's.
         is_transformed: Whether an extension of the user's changes what is sent.
         copies: The events again, from the subscriber that brings faults, and from one after it.
-        points: The points that were reached in each place; a hook's is named for its phase.
+        points: The points that were reached in each place.
+        struck: The faults that came, each with its point.
         causes: The errors that the kit has raised and that end the run, in order.
         stopped_at: How many events there were when the run was first told to stop.
         arrivals: The ids, names and arguments of calls, as they reached the outermost middleware.
@@ -96,12 +117,14 @@ class Seen:
     snapshots: list[AgentEvent] = field(factory=list)
     sent: list[Sent] = field(factory=list)
     open_replies: int = 0
+    metered: int = 0  # requests whose usage was reported
     hook_calls: list[HookCall] = field(factory=list)
     arrivals: list[tuple[str, str, Arguments]] = field(factory=list)
     returned: dict[str, Any] = field(factory=dict)
     found: list[Violation] = field(factory=list)
 
-    points: defaultdict[Place, list[str]] = field(factory=lambda: defaultdict(list))
+    points: defaultdict[Place, list[Point]] = field(factory=lambda: defaultdict(list))
+    struck: list[tuple[Kind, Point]] = field(factory=list)
     causes: list[BaseException] = field(factory=list)
     stopped_at: int | None = None
     was_cancelled: bool = False
@@ -112,11 +135,26 @@ class Seen:
     error: BaseException | None = None
     stored: Sequence[Message] = ()
     pending: Sequence[PendingCall] = ()
+    state: dict[str, Any] = field(factory=dict)
 
     @property
     def action(self) -> Action:
         """How the run starts. A new session can only be prompted."""
         return self.step.action if self.before else "prompt"
+
+    @property
+    def went_well(self) -> bool:
+        """Whether the run and all in it completed, with no call skipped."""
+        ends = [getattr(event, "status", getattr(event, "reason", None)) for event in self.events]
+        return self.result is not None and set(ends) <= {None, "completed"}
+
+    @cached_property
+    def sent_text(self) -> str:
+        """All that the model was sent, with each message and each tool once."""
+        requests = [sent.request for sent in self.sent]
+        parts = {id(part): part for each in requests for part in (*each.messages, *each.tools)}
+        rest = [evolve(request, messages=(), tools=()) for request in requests]
+        return repr([*(getattr(part, "description", part) for part in parts.values()), *rest])
 
     def of_type(self, kind: type[E]) -> list[E]:
         """The events of one class."""

@@ -42,8 +42,9 @@ def history(seen: Seen) -> None:
             passed = [c.subject for c in seen.passed("inner", PERSIST) if c.context in writes]
             if not any(message in stored for message in passed):
                 raise Law.HISTORY.broken("the model was asked before the prompt was stored")
+    answered = {getattr(message, "call_id", "") for message in offered(seen)}
     for end in () if seen.has_lost_writes else seen.of_type(e.ToolExecutionEnd):
-        if end.result and end.call_id not in (getattr(m, "call_id", "") for m in offered(seen)):
+        if end.result and end.call_id not in answered:
             raise Law.HISTORY.broken(f"the result of {end.name} was not stored")
 
 
@@ -122,7 +123,7 @@ def at_most_once(seen: Seen) -> None:
 
 def no_leaks(seen: Seen) -> None:
     """An unexpected exception's text is not sent, stored or shown to a browser."""
-    if SECRET in repr([seen.sent, seen.stored]):
+    if SECRET in seen.sent_text or SECRET in repr(seen.stored):
         how = "the text of an unexpected exception reached the model, or its history"
         raise Law.NO_LEAKS.broken(how)
     if any(getattr(x, "error", None) and SECRET in str(public_view(x)) for x in seen.events):
@@ -163,15 +164,24 @@ def _require_held_calls_wait(seen: Seen) -> None:
                 raise Law.CONSENT.broken(f"{event.name} overtook {undecided}, which is pending")
 
 
+def approval_counts(seen: Seen) -> None:
+    """Once all that is pending has been approved, the very same is not asked again."""
+    asked = {x.call_id: x.name for x in seen.of_type(e.ToolSkipped) if x.reason == "pending"}
+    is_plain = seen.action == "approve" and not seen.struck and not seen.of_type(e.MessageStart)
+    if is_plain and asked and asked.keys() == {call.id for call in seen.pending_before}:
+        how = f"{min(asked.values())} was approved, and a guard asks again; see context.approved"
+        raise Law.NO_RUIN.broken(how)
+
+
 def faithful_results(seen: Seen) -> None:
     """From the tool to the first persist hook, from the last to the store, and on to the model."""
-    broken = Law.FAITHFUL_RESULTS.broken
+    broken, to_store = Law.FAITHFUL_RESULTS.broken, offered(seen)
     for end in seen.of_type(e.ToolExecutionEnd):
         if end.result is None:
             continue
         if end.status == "completed" and not _tells(end.result, seen.returned.get(end.call_id)):
             raise broken(f"the result of {end.name} is not what it returned, and does not say so")
-        if end.result not in offered(seen):
+        if end.result not in to_store:
             raise broken(f"the result of {end.name} was changed on its way to the store")
     appended = _appended(seen.events)
     for call in () if seen.has_lost_writes else seen.passed("inner", PERSIST):
@@ -198,8 +208,13 @@ def _tells(result: ToolResult, value: Any) -> bool:
 
 
 def _require_whole_or_noted(seen: Seen, sent: Sequence[Message], events_before: int) -> None:
-    missing = [message for message in seen.history(events_before) if message not in sent]
     results = {message.call_id: message for message in sent if isinstance(message, ToolResult)}
+    others = [message for message in sent if not isinstance(message, ToolResult)]
+    missing = [
+        message
+        for message in seen.history(events_before)
+        if message != results.get(getattr(message, "call_id", "")) and message not in others
+    ]
     for message in missing:
         stand_in = results.get(getattr(message, "call_id", ""))
         if not any(LEFT_OUT in each.text for each in ([stand_in] if stand_in else sent)):
@@ -227,11 +242,12 @@ def check_steering_arrived(session: SessionLog) -> None:
 def check_apart(seen: Seen, others: Mapping[str, SessionLog]) -> None:
     """No session may see another's. They are given by name."""
     for place, things in [
-        ("a request", seen.sent),
+        ("a request", seen.sent_text),
         ("a snapshot", seen.snapshots),
         ("an event", seen.events),
+        ("the state", seen.state),
     ]:
-        text = repr(things).lower() if others else ""
+        text = str(things).lower() if others else ""
         for name, other in others.items():
             if other.marker in text:
                 raise Violation(
@@ -248,6 +264,7 @@ SESSION_LAWS = (
     at_most_once,
     no_leaks,
     consent,
+    approval_counts,
     faithful_results,
     steering_once,
 )

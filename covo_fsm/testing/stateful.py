@@ -1,28 +1,35 @@
 """A Hypothesis state machine over a real agent."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any
 
 from attrs import evolve
 
 from covo_fsm._support.extras import needs
+from covo_fsm.agent import Agent
 from covo_fsm.machine.events import AgentEvent
 from covo_fsm.testing.harness import Harness
-from covo_fsm.testing.laws import Law, Violation
+from covo_fsm.testing.laws import Law, Suspicion, Violation
 from covo_fsm.testing.runner import Runner
 from covo_fsm.testing.scenario import Action, Fault, Step
+from covo_fsm.testing.search import Search, impatience_with
 from covo_fsm.testing.strategies import steps
 
 with needs("testing"):
     from hypothesis import strategies as st
+    from hypothesis.errors import FailedHealthCheck
     from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 moments = st.integers(0, 25)
 
 
+class Shrunk(Violation, FailedHealthCheck):
+    """A failure that is short already. Hypothesis passes one of this class on at once."""
+
+
 class AgentMachine(RuleBasedStateMachine):
-    """Prompts, cancels, continues, pauses, decides, steers, compacts, crashes and subscribes.
+    """Prompts, cancels, continues, pauses, decides, steers, compacts, crashes and restarts.
 
     Every rule checks the laws. Override `options` to put your own parts in; add rules that call
     `play`, or that await `self.agent` through `self.runner.run`.
@@ -34,28 +41,55 @@ class AgentMachine(RuleBasedStateMachine):
 
     def __init__(self) -> None:
         super().__init__()
-        self.harness = Harness(self.options())
-        self.agent = self.harness.agent
+        self.harness = Harness(self.options)
+        self._played: list[Step] = []
         self._listener: tuple[list[AgentEvent], int, Callable[[], None]] | None = None
         self._former: list[tuple[list[AgentEvent], int]] = []
-        self._failed = False
+        self._failure: Violation | None = None
         with ExitStack() as on_failure:
-            self.runner = on_failure.enter_context(Runner())
+            self.runner = on_failure.enter_context(Runner(watched=True))
             self.runner.run(self.harness.open())
             on_failure.pop_all()
 
+    @property
+    def agent(self) -> Agent[Any, Any]:
+        """The agent. A restart makes a new one."""
+        return self.harness.agent
+
     def teardown(self) -> None:
         """Check that each session still answers a prompt. Close, and check that nothing is left."""
-        # What follows from a failure must not hide it.
-        with self.runner, suppress(*[Violation] * self._failed):
-            self.runner.run(self.harness.close(last_prompts=not self._failed))
+        try:
+            with self.runner:
+                self.runner.run(self.harness.close(last_prompts=not self._failure))
+        except Violation as violation:
+            if not self._failure:  # what follows from a failure must not hide it
+                self._shrink(violation)
+                if not isinstance(violation, Suspicion):
+                    raise
+        if self._failure:
+            self._shrink(self._failure)
+
+    def _shrink(self, failure: Violation) -> None:
+        """Raise a short form of a failure. One that needs a rule of yours is left to Hypothesis."""
+        search = Search(lambda: Harness(self.options))
+        steps = [evolve(step, overlap=False) for step in self._played]
+        trial = search.attempt(steps, hurried=True, impatience=impatience_with(failure))
+        if short := trial.violation and search.shrunk(trial):
+            plays = "".join(f"    machine.play({step!r})\n" for step in short.scenario)
+            code = f"    machine = {type(self).__name__}()\n{plays}    machine.teardown()"
+            raise Shrunk(short.told(code)) from failure
 
     def play(self, step: Step, action: Action | None = None, fault: Fault | None = None) -> None:
         """Play one step, with this action and this fault if they are given."""
         step = evolve(step, action=action or step.action, fault=fault or step.fault)
-        self._failed = True
-        self.runner.run(self.harness.play([step]))
-        self._failed = False
+        if step.restart and self._listener:
+            self.unsubscribe()
+        self._played.append(step)
+        try:
+            self.runner.run(self.harness.play([step]))
+        except Violation as violation:
+            self._failure = violation
+            raise
 
     @rule(step=steps())
     def prompt(self, step: Step) -> None:
@@ -106,6 +140,11 @@ class AgentMachine(RuleBasedStateMachine):
     def crash(self, step: Step, at: int) -> None:
         """A run whose writes stop reaching the store."""
         self.play(step, fault=Fault("crash", at))
+
+    @rule(step=steps())
+    def restart(self, step: Step) -> None:
+        """A run on a new agent, with new parts and the same store."""
+        self.play(evolve(step, restart=True))
 
     @precondition(lambda self: self._listener is None)
     @rule()

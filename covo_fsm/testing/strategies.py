@@ -12,6 +12,7 @@ from covo_fsm.machine.lifecycle import Lifecycle
 from covo_fsm.machine.position import Position
 from covo_fsm.messages import AssistantMessage, Message, ToolCall, ToolResult, Usage, UserMessage
 from covo_fsm.model import Finish
+from covo_fsm.testing.samples import ARGUMENTS, PROMPTS, RESULTS, TEXTS
 from covo_fsm.testing.scenario import ACTIONS, CONTENT_WORDS, ENDING_WORDS, KINDS, Fault, Step
 
 with needs("testing"):
@@ -131,7 +132,7 @@ def faults(latest: int = 40) -> st.SearchStrategy[Fault]:
     """A fault of any kind, at any of a run's first events, hook calls, writes, tools or replies."""
     kinds = st.sampled_from(KINDS)
     return st.builds(
-        Fault, kinds, st.integers(0, latest), st.sampled_from([None, "event", "hook"])
+        Fault, kinds, st.integers(0, latest), st.sampled_from([None, "event", "hook", "wait"])
     ) | st.builds(
         Fault, kinds, st.integers(0, latest // 8), st.sampled_from(["store", "tool", "model"])
     )
@@ -139,9 +140,16 @@ def faults(latest: int = 40) -> st.SearchStrategy[Fault]:
 
 def steps() -> st.SearchStrategy[Step]:
     """One run on one of two sessions."""
+    samples = {"text": TEXTS, "returns": RESULTS, "own": ARGUMENTS, "tool": ["same"]}
+    varied = st.sampled_from([f"{word}:{name}" for word in samples for name in samples[word]])
+    plain = st.sampled_from(("approval",) * 3 + CONTENT_WORDS)
     reply = st.builds(
         lambda words, ending: " ".join(words + ending),
-        st.lists(st.sampled_from(("approval",) * 3 + CONTENT_WORDS), min_size=1, max_size=3),
+        st.lists(
+            st.sampled_from([plain] * 3 + [varied]).flatmap(lambda words: words),
+            min_size=1,
+            max_size=3,
+        ),
         st.sampled_from([[]] * 14 + [[word] for word in ENDING_WORDS]),
     )
     return st.builds(
@@ -154,6 +162,8 @@ def steps() -> st.SearchStrategy[Step]:
         stream=st.booleans(),
         parallel=st.sampled_from([None, None, 1, 2]),
         upgraded=st.sampled_from([False, False, True]),
+        prompt=st.sampled_from([""] * 2 * len(PROMPTS) + list(PROMPTS)),
+        restart=st.sampled_from([False] * 5 + [True]),
     )
 
 

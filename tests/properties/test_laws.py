@@ -10,13 +10,15 @@ from hypothesis import strategies as st
 from covo_fsm.testing import Step
 from covo_fsm.testing.harness import Harness
 from covo_fsm.testing.scenario import KINDS, PLACES
-from covo_fsm.testing.search import HALF_DECIDED, Trial, with_each_fault
+from covo_fsm.testing.search import with_each_fault
 from covo_fsm.testing.strategies import faults, scenarios, steps
+from covo_fsm.testing.trial import Trial
+from covo_fsm.testing.world import HALF_DECIDED
 from tests.properties.grammar import judge
 
 
 def play(scenario, **paths):
-    trial = Trial(partial(Harness, {}, timeout=60, **paths), scenario, hurried=True)
+    trial = Trial(partial(Harness, dict, timeout=60, **paths), scenario, hurried=True)
     if trial.violation:
         trial.violation.add_note(f"In {scenario}")
         raise trial.violation
@@ -94,7 +96,7 @@ def test_the_stories_go_where_they_are_meant_to():
 )
 def test_the_laws_hold_with_one_fault_at_each_point_in_turn(story, kind, sample):
     paths = {"holds_updates": story == "awaited", "wraps_tools": story == "half decided"}
-    make, everywhere = partial(Harness, {}, **paths), dict.fromkeys(PLACES, (kind,))
+    make, everywhere = partial(Harness, dict, **paths), dict.fromkeys(PLACES, (kind,))
     faulty = [
         scenario
         for index in range(len(STORIES[story]))

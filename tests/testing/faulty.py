@@ -11,6 +11,13 @@ from covo_fsm import Agent, ProviderError, SessionBusy, ToolContext, UserMessage
 from covo_fsm.model import Delta, Finish
 from covo_fsm.policies import BudgetHook
 from covo_fsm.stores import MemoryStore
+from covo_fsm.testing import check_agent, check_extension, check_hook
+
+
+def check_for(factory):
+    if not isinstance(factory, type):
+        return check_agent
+    return check_extension if hasattr(factory, "name") else check_hook
 
 
 class Extension:

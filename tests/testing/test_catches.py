@@ -1,15 +1,18 @@
 """Each fault is caught at default settings, named, and printed as code that shows it again."""
 
+import logging
 import re
 import textwrap
+from types import SimpleNamespace
 
 import pytest
 from attrs import evolve
 
-from covo_fsm import Lifecycle
+from covo_fsm import Agent, Deny, Lifecycle, UsageError
 from covo_fsm._support.callbacks import awaited
 from covo_fsm.hooks import chain
 from covo_fsm.machine.position import Position
+from covo_fsm.policies import ToolPermissions
 from covo_fsm.runtime import batch, limits, recorder, requests, run, scope, tool_call
 from covo_fsm.runtime.reply import Reply
 from covo_fsm.runtime.stop import Region, Stop
@@ -18,6 +21,7 @@ from covo_fsm.stores import MemoryStore
 from covo_fsm.testing import (
     Fault,
     Step,
+    call,
     check_agent,
     check_extension,
     check_hook,
@@ -27,6 +31,8 @@ from covo_fsm.testing import (
 from covo_fsm.testing.laws import Law
 from covo_fsm.tools.execution import Execution
 from tests.testing import faulty as f
+from tests.testing import field
+from tests.testing.faulty import check_for
 
 
 def caught(check, factory):
@@ -43,29 +49,49 @@ def caught(check, factory):
 
 FAULTS = [
     (check_hook, f.CountWords, "exception in CountWords.after_model_call: AttributeError"),
-    (check_hook, f.LockKeptOnFailure, "law 9 .* waiting in LockKeptOnFailure.before_turn"),
-    (check_hook, f.SwallowsCancellation, "law 9 .* swallowed CancelledError in before_model_call"),
+    (
+        check_hook,
+        f.LockKeptOnFailure,
+        "nothing left behind.* waiting in LockKeptOnFailure.before_turn",
+    ),
+    (
+        check_hook,
+        f.SwallowsCancellation,
+        "nothing left behind.* swallowed CancelledError in before_model_call",
+    ),
     (check_hook, f.OneSlotForAllRuns, "exception in OneSlotForAllRuns.after_any_run"),
-    (check_hook, f.FireAndForget, "law 9 .* FireAndForget.upload is still running after its run"),
+    (
+        check_hook,
+        f.FireAndForget,
+        "nothing left behind.* FireAndForget.upload is still running after its run",
+    ),
     (check_hook, f.StateThatIsNotJson, "UsageError.*state"),
     (check_hook, f.ReturnsFalseToRefuse, "before_tool_batch: a guard returns nothing"),
-    (check_hook, f.RemembersEveryPrompt, r"law 13 \(no ruin\) is broken: .* ordinary prompt fails"),
-    (check_extension, f.PinsTheLongestResult, "law 13 .* ContextOverflow"),
-    (check_extension, f.LastThree, "law 5 .* LastThree.transform_context"),
+    (check_hook, f.RemembersEveryPrompt, r"no ruin.* .* ordinary prompt fails"),
+    (check_extension, f.PinsTheLongestResult, "no ruin.* ContextOverflow"),
+    (check_extension, f.LastThree, "history.* LastThree.transform_context"),
     (check_extension, f.SharedMemory, "not kept apart.* a request"),
     (check_extension, f.SharedSnapshot, "not kept apart.* a snapshot"),
     (check_extension, f.MemoryOnTheClass, "not kept apart"),
     (check_extension, f.RedactsInPlace, "exception in RedactsInPlace.transform_context.*read-only"),
-    (check_extension, f.TellsTheModelTheError, "law 10 .* reached the model"),
-    (check_extension, f.CatchesEverything, "law 9 .* middleware swallowed CancelledError"),
-    (check_extension, f.RunsTwiceToCompare, "law 8 .* started twice"),
-    (check_extension, f.NeverStopsItsTask, "law 9 .*poll is still running after the agent has"),
+    (check_extension, f.TellsTheModelTheError, "no leaks.* reached the model"),
+    (
+        check_extension,
+        f.CatchesEverything,
+        "nothing left behind.* middleware swallowed CancelledError",
+    ),
+    (check_extension, f.RunsTwiceToCompare, "at most once.* started twice"),
+    (
+        check_extension,
+        f.NeverStopsItsTask,
+        "nothing left behind.*poll is still running after the agent has",
+    ),
     (
         check_extension,
         f.AwaitsItsCancelledTask,
         "exception in AwaitsItsCancelledTask.dispose: Cancelled",
     ),
-    (check_extension, f.TaskThatWillNotDie, "law 9 .* TaskThatWillNotDie.poll"),
+    (check_extension, f.TaskThatWillNotDie, "nothing left behind.* TaskThatWillNotDie.poll"),
     (check_extension, f.CallbackThatRaises, "exception in CallbackThatRaises.refresh"),
     (check_extension, f.BugInItsLastTool, "exception in BugInItsLastTool.last: KeyError"),
 ]
@@ -89,8 +115,90 @@ def test_a_faulty_hook_or_extension_is_caught(check, factory, says):
     assert re.match(f"With {factory.__name__}, .*({says})", caught(check, factory))
 
 
+# These are found among the first scenarios, and shrink with no wait.
+QUICK = (
+    field.BusyFlagInState,
+    field.TimerIsNotCancelled,
+    field.FileStaysOpen,
+    field.ResultIsJson,
+    field.CacheWithoutArguments,
+    field.TurnsOnSelf,
+    field.StartTimeOnSelf,
+    field.SetsUpOnlyForAPrompt,
+    field.Sleeps,
+    field.ForgetsToReturn,
+)
+IN_THE_FIELD = [
+    pytest.param(each, marks=[pytest.mark.deep] * (each not in QUICK))
+    for each in vars(field).values()
+    if callable(each) and each.__module__ == field.__name__ and each.__doc__
+    if each not in (field.pay, field.verify) and not hasattr(each, "sessions")
+]
+
+
+@pytest.mark.parametrize("factory", IN_THE_FIELD)
+def test_a_mistake_from_the_field_is_caught_and_shown_again(factory):
+    check = check_for(factory)
+    with pytest.raises(AssertionError, match=factory.__doc__) as first:
+        check(factory)
+    code = textwrap.dedent(str(first.value).split("again:\n\n")[1])
+    with pytest.raises(AssertionError, match=factory.__doc__):
+        exec(code, {factory.__name__: factory})
+
+
+@pytest.mark.parametrize("store", field.SqlStore.__subclasses__())
+def test_a_faulty_database_store_is_caught(store, tmp_path):
+    with pytest.raises(AssertionError, match=f"^With {store.__name__}, .*{store.__doc__}"):
+        check_store(lambda: store(tmp_path / "kit.db"))
+
+
+def test_the_log_level_hides_nothing():
+    logging.disable()
+    try:
+        assert "KeyError" in caught(check_extension, f.BugInItsLastTool)
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def test_a_fault_is_told_in_words():
+    with pytest.raises(AssertionError, match="In run 1, another guard denied in before_model_call"):
+        check_hook(f.CountWords, scenario=[Step(fault=Fault("deny", 11))])
+
+
+def test_a_scenario_names_the_users_tools():
+    steps = [Step(replies=["average", call("average", numbers=[])])]
+    with pytest.raises(AssertionError, match="ZeroDivisionError") as failure:
+        check_extension(field.Average, scenario=steps)
+    code = textwrap.dedent(str(failure.value).split("again:\n\n")[1])
+    with pytest.raises(AssertionError, match="ZeroDivisionError"):
+        exec(code, {"Average": field.Average})
+    with pytest.raises(UsageError, match="'avrage' is no word of a reply, and no tool"):
+        check_extension(field.Average, scenario=[Step(replies=["avrage"])])
+
+
+@pytest.mark.parametrize(
+    ("phase", "says"),
+    [("before_any_run", "no run asked the model"), ("before_tool_batch", "no tool ran")],
+)
+def test_a_guard_that_denies_everything_does_not_pass(phase, says, sampled_checks):
+    def refuse(context):
+        raise Deny("Never.")
+
+    with pytest.raises(AssertionError, match=f"never got into the component: {says}. .*Never"):
+        check_hook(lambda: SimpleNamespace(**{phase: refuse}))
+
+
+def test_tools_that_permissions_keep_from_running_do_not_pass(sampled_checks):
+    with pytest.raises(AssertionError, match=r"none of your tools ran.*pay is not permitted"):
+        check_agent(
+            lambda: Agent(tools=[field.pay], extensions=[ToolPermissions()]), run_tools=True
+        )
+
+
 def test_the_one_faulty_part_of_an_agent_is_named():
-    assert caught(check_agent, f.agent_with_one_bad_part).startswith("With LastThree, law 5")
+    assert caught(check_agent, f.agent_with_one_bad_part).startswith(
+        'With LastThree, the law "history"'
+    )
 
 
 async def owed_in_order(owed, context, *_):
@@ -248,6 +356,7 @@ def test_steering_that_is_dropped_is_missed(monkeypatch):
         pytest.param(
             f.WaitsForTheHolder, "still waiting in WaitsForTheHolder.open", marks=pytest.mark.deep
         ),
+        (field.SplitsAtNewlines, "a record is any text"),
         (f.IgnoresCheckpoints, "reading begins at the last checkpoint"),
         (f.ListsInLowerCase, "ids are opaque"),
     ],
@@ -260,13 +369,13 @@ def test_a_faulty_store_is_caught(store, says):
 @pytest.mark.parametrize(
     ("provider", "says"),
     [
-        (f.AlwaysFinishes, "law 7 .* a part of a reply"),
-        (f.QuotesTheKey, "law 10 .*\n.* a 401"),
-        (f.LeavesItOpen, "law 9 .* left open"),
+        (f.AlwaysFinishes, "no false success.* a part of a reply"),
+        (f.QuotesTheKey, "no leaks.*\n.* a 401"),
+        (f.LeavesItOpen, "nothing left behind.* left open"),
         (f.ChunksAreLines, "the reply depends on how its bytes are split"),
-        (f.EndsQuietlyWhenCancelled, "law 9 .* swallowed CancelledError"),
+        (f.EndsQuietlyWhenCancelled, "nothing left behind.* swallowed CancelledError"),
     ],
 )
 def test_a_faulty_provider_is_caught(provider, says):
-    with pytest.raises(AssertionError, match=f"^With {provider.__name__}, {says}"):
+    with pytest.raises(AssertionError, match=f"^With {provider.__name__}, .*{says}"):
         check_provider(provider, server=f.lines_server)

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import runpy
+import textwrap
 import threading
 from contextlib import suppress
 
@@ -18,6 +19,7 @@ from covo_fsm.providers import OpenAIChat
 from covo_fsm.stores import MemoryStore, SQLiteStore
 from covo_fsm.testing import (
     AgentMachine,
+    Fault,
     ScriptedProvider,
     Step,
     check_agent,
@@ -29,7 +31,7 @@ from covo_fsm.testing import (
 )
 from tests.providers import mocks
 from tests.support import ROOT, add
-from tests.testing import faulty
+from tests.testing import correct, faulty, field
 
 
 def test_every_policy_and_example_extension_passes(sampled_checks):
@@ -149,6 +151,38 @@ def test_a_correct_extension_with_awkward_habits_passes(sampled_checks):
     check_extension(Awkward)
 
 
+LOOK_ALIKES = [
+    x for x in vars(correct).values() if getattr(x, "__module__", "") == correct.__name__
+]
+
+
+@pytest.mark.parametrize("factory", LOOK_ALIKES)
+def test_a_correct_component_that_looks_faulty_passes(factory, sampled_checks):
+    assert faulty.check_for(factory)(factory).tools
+
+
+@pytest.mark.deep
+def test_a_store_on_a_database_passes(tmp_path):
+    assert check_store(lambda: field.SqlStore(tmp_path / "kit.db")).faults["crash"]
+
+
+@pytest.mark.deep
+def test_the_report_shows_the_later_stages_of_a_flow():
+    report = check_agent(correct.shop, run_tools=True)
+    assert {"verify", "pay", "receipt", "kit_approval"} <= report.tools.keys()
+    assert {"identify -> serve", "serve -> paid", "history_replace"} <= report.edges.keys()
+    assert {"cancel", "crash", "deny"} <= report.faults.keys()
+    assert "after_tool_batch (" in str(report)
+
+
+def test_a_report_counts_what_happened():
+    steps = [Step(replies=["once once"]), Step(fault=[Fault("deny", 0), Fault("crash", 99)])]
+    report = check_hook(faulty.Harmless, scenario=steps)
+    assert (report.tools, report.faults) == ({"kit_once": 2}, {"deny": 1})
+    assert report.runs == {"completed": 2}
+    assert "tools: kit_once (2)" in str(report).splitlines()
+
+
 class Rewrites:
     """Changes arguments, results, what is stored and what is sent, all on purpose."""
 
@@ -186,7 +220,8 @@ def test_a_change_made_on_purpose_breaks_no_law(extension, sampled_checks):
 
 @pytest.fixture
 def one_scenario(monkeypatch):
-    monkeypatch.setattr(search, "_all_scenarios", lambda make: [[Step(replies=["tool"] * 3)]])
+    failure, only = search.Search.failure, [[Step(replies=["tool"] * 3)]]
+    monkeypatch.setattr(search.Search, "failure", lambda self, _: failure(self, only))
 
 
 def test_a_hook_that_needs_its_sleep_is_not_blamed_for_the_kits_haste(one_scenario):
@@ -265,7 +300,8 @@ def test_looking_for_the_culprit_never_runs_a_guarded_tool():
         ran.append(True)
 
     def make():
-        return Agent(tools=[erase], hooks=[faulty.CountWords()], extensions=[p.ToolPermissions()])
+        only_add = p.ToolPermissions({"add": "allow"})
+        return Agent(tools=[erase, add], hooks=[faulty.CountWords()], extensions=[only_add])
 
     with pytest.raises(AssertionError, match="With CountWords,"):
         check_agent(make, run_tools=True)
@@ -325,5 +361,22 @@ async def test_the_machine_passes_in_memory_from_a_running_loop():
 
 
 def test_the_machine_catches_a_fault():
-    with pytest.raises(AssertionError, match=r"law 9 .* FireAndForget.upload"):
+    with pytest.raises(AssertionError, match=r"nothing left behind.* FireAndForget.upload"):
         run_machine(lambda: {"hooks": [faulty.FireAndForget()]})
+
+
+def test_the_machine_shrinks_a_failure_by_itself():
+    made = []
+
+    class Machine(AgentMachine):
+        def options(self):
+            made.append(self)
+            return {"extensions": [faulty.LastThree()]}
+
+    with pytest.raises(AssertionError, match="LastThree.transform_context") as failure:
+        run_state_machine_as_test(Machine)
+    code = textwrap.dedent(str(failure.value).split("again:\n\n")[1])
+    assert code.count("Step(") <= 2
+    assert len(set(map(id, made))) < 25  # Hypothesis has not tried to shrink it too
+    with pytest.raises(AssertionError, match="LastThree.transform_context"):
+        exec(code, {"Machine": Machine})
