@@ -20,10 +20,11 @@ from covo_fsm.testing.faults import PLAYING, Injected, Playing
 from covo_fsm.testing.gauges import Gauges, left_in
 from covo_fsm.testing.insides import Overwrites, walk
 from covo_fsm.testing.kit_tools import kit_tools
-from covo_fsm.testing.laws import Law, Violation, unexpected
+from covo_fsm.testing.laws import Law, Violation, is_deliberate, unexpected
 from covo_fsm.testing.leftovers import check_threads, check_timers, no_files_left
+from covo_fsm.testing.listening import listening, noting_stops
 from covo_fsm.testing.model import KIT_TOOLS, SESSIONLESS, Model, Unplayable
-from covo_fsm.testing.probes import Probes, listening
+from covo_fsm.testing.probes import Probes
 from covo_fsm.testing.run_laws import RUN_LAWS
 from covo_fsm.testing.runner import (
     MOMENT,
@@ -94,6 +95,7 @@ class Harness:
         self._store: CrashingStore | None = None
         self._sessions: dict[str, SessionLog] = {}  # by name
         self._has_jumped = False  # to a stage, past the steps that would have led there
+        self._stops: list[BaseException] = []  # what `context.stop` was given
         self._is_open = False
 
     async def open(self) -> None:
@@ -198,6 +200,7 @@ class Harness:
         found: list[BaseException] = []
         with (
             listening(found.append, is_strict=not self.is_alone),
+            noting_stops(self._stops),
             Overwrites(found.append).watching(self._classes),
         ):
             tasks = [asyncio.create_task(self._play(step, len(steps) > 1)) for step in steps]
@@ -219,7 +222,10 @@ class Harness:
             raise unexpected(error)
 
     def _is_excused(self, error: BaseException) -> bool:
-        """Whether it lacks data because the kit has skipped a tool or a stage."""
+        """Whether it is meant, or lacks data because the kit has skipped a tool or a stage."""
+        refuses_input = self._model.has_sent_odd_arguments and error in self.probes.of_tools
+        if error in self._stops or (refuses_input and is_deliberate(error)):
+            return True
         is_starved = self.probes.has_stood_in and needs_real_results(error, self.agent.config.flow)
         return misses_data(error) and (self._has_jumped or is_starved)
 

@@ -1,5 +1,6 @@
 """The laws by name, and the errors for what a check finds."""
 
+import dis
 import os
 import sysconfig
 import traceback
@@ -47,6 +48,16 @@ class Law(Enum):
 def is_theirs(code: CodeType) -> bool:
     """Whether this is the user's code: not ours, generated, or a library's."""
     return not code.co_filename.startswith((PACKAGE, *LIBRARIES, "<attrs", "<cattrs", "<frozen"))
+
+
+def is_deliberate(error: BaseException) -> bool:
+    """Whether it comes from a `raise` statement in the user's code."""
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    if last is None or not is_theirs(code := last.tb_frame.f_code):
+        return False
+    return dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
 
 
 def unexpected(error: BaseException) -> Violation:

@@ -39,6 +39,7 @@ class Model:
     name = "scripted"
 
     def __init__(self, arguments: Mapping[str, Mapping[str, Any]]) -> None:
+        self.has_sent_odd_arguments = False
         self._arguments = arguments
 
     def accept_search(self, *_: object) -> None:
@@ -119,6 +120,7 @@ class Model:
 
     def _own_call(self, spec: ToolSpec, variant: str, session: SessionLog) -> ToolCall:
         given = self._arguments.get(spec.name)
+        self.has_sent_odd_arguments |= variant not in ("", "usual")
         return ToolCall("", spec.name, made_up_arguments(spec, variant, session.marker, given))
 
 

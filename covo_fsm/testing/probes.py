@@ -1,26 +1,20 @@
 """What the kit puts around a component: hooks and middleware that watch, and bring faults."""
 
 import asyncio
-import sys
-import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
-from covo_fsm._support.log import log
 from covo_fsm.hooks.contexts import RunContext, ToolContext
 from covo_fsm.machine import TABLE
 from covo_fsm.testing.faults import PLAYING, Playing
-from covo_fsm.testing.laws import Law, is_theirs
+from covo_fsm.testing.laws import Law
 from covo_fsm.testing.model import KIT_TOOLS
 from covo_fsm.testing.runner import running_loop
 from covo_fsm.testing.seen import HookCall, Seen
 from covo_fsm.testing.stand_ins import NOT_RUN, admitting_the_kit, stand_in_tool
-from covo_fsm.testing.watchdog import blocks
 
 TOOL_PHASES = {"before_tool", "after_tool"}
 LIFECYCLE_PHASES = {name for row in TABLE for name in row.guards + row.callbacks} - TOOL_PHASES
@@ -40,6 +34,7 @@ class Probes:
 
     Attributes:
         calls: How often its hooks have been called, which shows that a run is getting on.
+        of_tools: The exceptions that came out of tools.
         unrepeatable: By name, the calls that reached a tool which is not idempotent.
     """
 
@@ -48,6 +43,7 @@ class Probes:
     ) -> None:
         self.run_tools = run_tools
         self.has_stood_in = False
+        self.of_tools: list[BaseException] = []
         self.calls = 0
         self.unrepeatable: Counter[str] = Counter()
         self._named = named
@@ -144,7 +140,8 @@ class Probes:
         except asyncio.CancelledError:
             self._interrupted.add(key)
             raise
-        except Exception:
+        except Exception as error:
+            self.of_tools.append(error)
             self._started.discard(key)  # asked again, the engine repeats the error, not the call
             raise
         if playing and (tool := playing.seen.agent.tools.get(name)) and tool.is_async:
@@ -168,31 +165,6 @@ def _require_own_result(seen: Seen, call: str, made: Any, result: Any) -> None:
     elif made is None and call not in (calls := origins.get(repr(result), {call})):
         how = f"{call} got the result of {min(calls)}"
         seen.found.append(Law.FAITHFUL_RESULTS.broken(how))
-
-
-@contextmanager
-def listening(found: Callable[[BaseException], None], is_strict: bool) -> Iterator[None]:
-    """Hear of blocking, and of the errors that the engine can only log, at any log level."""
-    loop, sleep = running_loop(), time.sleep
-
-    def logged(*_: object, exc_info: Any = None, **__: object) -> None:
-        if error := sys.exception() if exc_info is True else exc_info:
-            found(error)
-
-    def sleeping(seconds: float) -> None:
-        code = sys._getframe(1).f_code
-        if seconds and is_theirs(code) and asyncio._get_running_loop() is loop:
-            found(blocks(code.co_qualname, " with time.sleep"))
-        else:
-            sleep(seconds)
-
-    with (
-        patch.object(log, "error", logged),
-        patch.object(log, "warning", logged),
-        patch.object(time, "sleep", sleeping),
-        patch.object(loop.watchdog, "is_strict", is_strict),
-    ):
-        yield
 
 
 def _enter(playing: Playing, probe: str, phase: str, context: RunContext[Any]) -> HookCall:

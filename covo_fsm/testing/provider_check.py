@@ -21,7 +21,7 @@ from covo_fsm.model import Delta, Finish, ModelRequest, Provider, ReplyItem
 from covo_fsm.runtime.reply import Reply
 from covo_fsm.testing.insides import HOLDERS, ROOM, Overwrites, differing, levels, walk
 from covo_fsm.testing.laws import Law, Violation
-from covo_fsm.testing.probes import listening
+from covo_fsm.testing.listening import listening
 from covo_fsm.testing.report import Report
 from covo_fsm.testing.runner import Runner, check_tasks, running_loop, within
 from covo_fsm.testing.samples import PROMPTS

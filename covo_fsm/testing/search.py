@@ -58,7 +58,8 @@ class Search:
         if not opened.violation:
             self._gauges = None
             scenario = world.going_well(opened.harness.own_tools)
-            self._gauges = Trial(self._harness, scenario, hurried=True).harness.gauges.learnt
+            trial = Trial(self._harness, scenario, hurried=True)
+            self._gauges = set() if trial.violation else trial.harness.gauges.learnt
         return opened
 
     def attempt(self, scenario: Scenario, hurried: bool, impatience: int = 1) -> Trial:

@@ -118,6 +118,7 @@ def without_faults(
 ) -> Iterator[Scenario]:
     """The fixed scenarios, and those that suit a component's tools, flow and `words`."""
     yield from FIXED
+    yield going_well(tools)
     yield Step(replies=["any:large" if run_tools else "any:large all:large"]), Step("approve")
     for prompt in [*words[:MOST], " ".join(words)] if words else ():
         yield (Step(prompt=prompt, replies=["echo tool", "echo"]),)

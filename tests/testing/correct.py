@@ -171,6 +171,21 @@ class KeepsWholeTurns(Hooked):
             context.message = evolve(context.message, text=context.message.text[:500])
 
 
+class RefusesInItsOwnWay(Hooked):
+    def tools(self):
+        return [self.split]
+
+    async def split(self, ways: int) -> float:
+        """Split the bill."""
+        if ways < 1:
+            raise ValueError("Someone must pay.")
+        return 60 / ways
+
+    def before_turn(self, context):
+        if context.turn > 2:
+            context.stop(TimeoutError("Enough turns."))
+
+
 def shop():
     def note_customer(context):
         context.state["known"] = context.result["known"]
@@ -181,7 +196,7 @@ def shop():
 
     flow = Flow()
     flow.stage("identify")
-    flow.stage("serve", prompt=lambda context: f"Known: {context.state['known']}")
+    flow.stage("serve", prompt=lambda context: f"Known: {context.state.get('known')}")
     flow.stage("paid", model="openai:gpt-6-luna", tools=[receipt])
     flow.stage("done")
     known = {"when": lambda context: context.result["known"], "after": note_customer}

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from contextlib import suppress
+from contextlib import aclosing, suppress
 
 import httpx
 from attrs import evolve
@@ -303,6 +303,29 @@ class EndsQuietlyWhenCancelled(Lines):
         with suppress(asyncio.CancelledError):
             async for item in super().stream(request):
                 yield item
+
+
+class BufferOnSelf(Lines):
+    async def stream(self, request):
+        self.items = []
+        async with aclosing(super().stream(request)) as items:
+            async for item in items:
+                self.items.append(item)
+        for item in self.items:
+            yield item
+
+
+class KeepsItsSlot(Lines):
+    def __init__(self, client):
+        super().__init__(client)
+        self.slots = asyncio.Semaphore(100)
+
+    async def stream(self, request):
+        await self.slots.acquire()
+        async with aclosing(super().stream(request)) as items:
+            async for item in items:
+                yield item
+        self.slots.release()
 
 
 class Harmless:

@@ -372,6 +372,8 @@ def test_a_faulty_store_is_caught(store, says):
         (f.AlwaysFinishes, "no false success.* a part of a reply"),
         (f.QuotesTheKey, "no leaks.*\n.* a 401"),
         (f.LeavesItOpen, "nothing left behind.* left open"),
+        (f.BufferOnSelf, "overlap .* BufferOnSelf.items"),
+        (f.KeepsItsSlot, "the room in KeepsItsSlot.slots is not put back"),
         (f.ChunksAreLines, "the reply depends on how its bytes are split"),
         (f.EndsQuietlyWhenCancelled, "nothing left behind.* swallowed CancelledError"),
     ],

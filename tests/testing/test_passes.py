@@ -373,10 +373,10 @@ def test_the_machine_shrinks_a_failure_by_itself():
             made.append(self)
             return {"extensions": [faulty.LastThree()]}
 
-    with pytest.raises(AssertionError, match="LastThree.transform_context") as failure:
+    with pytest.raises(AssertionError, match=r"LastThree\.transform_context") as failure:
         run_state_machine_as_test(Machine)
     code = textwrap.dedent(str(failure.value).split("again:\n\n")[1])
     assert code.count("Step(") <= 2
     assert len(set(map(id, made))) < 25  # Hypothesis has not tried to shrink it too
-    with pytest.raises(AssertionError, match="LastThree.transform_context"):
+    with pytest.raises(AssertionError, match=r"LastThree\.transform_context"):
         exec(code, {"Machine": Machine})
