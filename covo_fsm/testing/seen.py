@@ -35,6 +35,8 @@ class SessionLog:
     approved: dict[str, list[Arguments]] = field(factory=dict)
     steered: list[str] = field(factory=list)
     offered: list[Message] = field(factory=list)  # to the first persist hook
+    # The lists and dicts that were in its state, by id, each as it was at the end of its run.
+    containers: dict[int, tuple[object, str]] = field(factory=dict)
     origins: dict[str, set[str]] = field(factory=dict)  # the calls that gave each result
     has_lost_writes: bool = False
 

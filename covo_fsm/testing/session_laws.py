@@ -14,6 +14,7 @@ from covo_fsm.machine import events as e
 from covo_fsm.machine.event_json import public_view
 from covo_fsm.messages import AssistantMessage, Image, Message, ToolResult, UserMessage
 from covo_fsm.result import Approve
+from covo_fsm.testing.insides import walk
 from covo_fsm.testing.laws import Law, Violation
 from covo_fsm.testing.seen import BROKEN, SECRET, Seen, SessionLog
 
@@ -253,6 +254,15 @@ def check_apart(seen: Seen, others: Mapping[str, SessionLog]) -> None:
                 raise Violation(
                     f"sessions are not kept apart: input of session {name!r} is in {place} of "
                     "another; keep it in context.state"
+                )
+    state = seen.hook_calls[0].context.state if seen.hook_calls else {}
+    for key, thing in walk(state.items()):
+        if isinstance(thing, list | dict):
+            _, now = seen.session.containers[id(thing)] = thing, repr(thing)
+            if any(each.containers.get(id(thing), (0, now))[1] != now for each in others.values()):
+                raise Violation(
+                    f"sessions are not kept apart: two have one {type(thing).__name__} in their "
+                    f"state, at {key}, and change it; give each a copy"
                 )
 
 

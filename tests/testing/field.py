@@ -341,6 +341,16 @@ class StartTimeOnSelf(Middleware):
         return result
 
 
+class SharesItsDefault:
+    """two have one dict in their state, at turns"""
+
+    def __init__(self):
+        self.default = {"count": 0}
+
+    def before_turn(self, context):
+        context.state.setdefault("turns", self.default)["count"] += 1
+
+
 class SummaryForAll(Extension):
     """not kept apart"""
 

@@ -126,6 +126,7 @@ QUICK = (
     field.StartTimeOnSelf,
     field.SetsUpOnlyForAPrompt,
     field.Sleeps,
+    field.SharesItsDefault,
     field.ForgetsToReturn,
 )
 IN_THE_FIELD = [
