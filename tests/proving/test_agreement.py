@@ -6,7 +6,7 @@ The engine is run on every sequence of calls, outcomes, signals and answers up t
 
 import asyncio
 import json
-from itertools import count
+from itertools import count, pairwise
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -34,40 +34,34 @@ async def act_surely(how: str) -> str:
 
 
 TOOLS = {name: tool(act if name == "a" else act_surely, name=name) for name in NAMES}
-names = st.sampled_from(NAMES)
-some = names | st.lists(names, min_size=2, max_size=2)
-rules = st.one_of(
-    st.builds(only, names, after=st.just("a")),
-    st.builds(only, some, after=some),
-    st.builds(never, some, after=some),
-    st.builds(at_most, st.integers(0, 2), some),
-    st.builds(always, names, after=some),
-)
 
 
-@st.composite
-def agents(draw):
-    flow, stages = Flow(), STAGES[: draw(st.integers(1, 3))]
-    own = draw(st.sets(names, max_size=1))
-    free = st.sampled_from([name for name in NAMES if name not in own])
-    edges = {}
-    for number, stage in enumerate(stages[1:]):  # so that each can be reached
-        edges[stages[number], draw(free | st.just("go"))] = stage
-    places = st.sampled_from(stages)
-    edges = (
-        draw(st.dictionaries(st.tuples(places, free | st.just("go")), places, max_size=3)) | edges
-    )
-    unused = {name for name in NAMES if name not in own} - {trigger for _, trigger in edges}
+def any_rule(random):
+    def some():
+        return random.sample(NAMES, random.choice([1, 1, 1, 2]))
+
+    kind = random.choice([only, only, never, always, at_most])
+    return at_most(random.randint(0, 2), some()) if kind is at_most else kind(some(), after=some())
+
+
+def any_agent(random):
+    flow, stages = Flow(), STAGES[: random.randint(1, 3)]
+    own = random.sample(NAMES, random.randint(0, 2))
+    free = [name for name in NAMES if name not in own]
+    ends = [(random.choice(stages), random.choice(stages)) for _ in range(random.randint(0, 3))]
+    ends += pairwise(stages)  # so that each can be reached
+    edges = {(source, random.choice([*free, "go"])): dest for source, dest in ends}
     for stage in stages:
-        extra = draw(st.sets(free, max_size=1)) | (unused if stage == stages[-1] else set())
-        flow.stage(stage, tools=[TOOLS[name] for name in sorted(extra)])
+        extra = free if stage == stages[-1] else random.sample(free, random.randint(0, 1))
+        flow.stage(stage, tools=[TOOLS[name] for name in extra])
     for (source, trigger), dest in edges.items():
         if trigger == "go":
             flow.edge(source, dest, signal="go")
         else:
-            flow.edge(source, dest, on=TOOLS[trigger], unknown=draw(places | st.just("stay")))
-    enforced = draw(st.lists(rules, max_size=3, unique_by=lambda rule: rule.name))
-    return Agent(flow=flow, tools=[TOOLS[name] for name in own], rules=enforced, max_corrections=0)
+            flow.edge(source, dest, on=TOOLS[trigger], unknown=random.choice([*stages, "stay"]))
+    enforced = {rule.name: rule for rule in map(any_rule, [random] * random.randint(0, 3))}
+    tools = [TOOLS[name] for name in own]
+    return Agent(flow=flow, tools=tools, rules=enforced.values(), max_corrections=0)
 
 
 class Engine:
@@ -136,11 +130,10 @@ def outcome_of(agent, **goals):
     return None
 
 
-@given(agents(), st.data())
-def test_prove_agrees_with_the_engine(agent, data):
-    enforced = list(agent.config.rules)  # a property is often near to one of these
-    near = [never(each.tools) for each in enforced if each.kind == "only"]
-    rule = data.draw(rules | st.sampled_from([*enforced, *near]) if enforced else rules)
+@given(st.randoms(use_true_random=True))
+def test_prove_agrees_with_the_engine(random):
+    agent = any_agent(random)
+    rule = random.choice([*agent.config.rules, any_rule(random), any_rule(random)])
     shortest, reached = asyncio.run(Engine(agent, rule).search())
     failure = outcome_of(agent, holds=[rule])
     length = failure and len(failure.splitlines()[2].split(" → "))
