@@ -7,6 +7,7 @@ from covo_fsm.errors import (
     ContextOverflow,
     CovoError,
     CutReply,
+    Deferred,
     Deny,
     EmptyReply,
     EventsLost,
@@ -101,6 +102,7 @@ from covo_fsm.result import (
     Decision,
     PendingCall,
     Reject,
+    Result,
     Resumption,
     RunResult,
     SessionView,
@@ -110,6 +112,7 @@ from covo_fsm.runtime.config import Config
 from covo_fsm.runtime.handles import DetachedRun, StreamedRun
 from covo_fsm.runtime.subagent import AgentTool
 from covo_fsm.sessions.store import Store
+from covo_fsm.spending import Spend
 from covo_fsm.tools import notes as call_notes
 from covo_fsm.tools.collection import Tools
 from covo_fsm.tools.definition import Tool, ToolOptions, tool
@@ -137,6 +140,7 @@ __all__ = [
     "Custom",
     "CutReply",
     "Decision",
+    "Deferred",
     "Deny",
     "DetachedRun",
     "EmptyReply",
@@ -179,6 +183,7 @@ __all__ = [
     "Refusal",
     "Reject",
     "ReplyRejected",
+    "Result",
     "Resumption",
     "RunCancelled",
     "RunContext",
@@ -190,6 +195,7 @@ __all__ = [
     "SessionNotFound",
     "SessionView",
     "SignalContext",
+    "Spend",
     "StageChange",
     "Status",
     "Store",

@@ -84,6 +84,18 @@ class ToolPaused(CovoError):
         self.memo = memo
 
 
+class Deferred(CovoError):
+    """Raise this in a tool whose result will come from outside: a job, a person or a browser.
+
+    The run pauses, and `pending` shows the call with this `data`, which is JSON. The model never
+    sees it. `agent.resume(session_id, {call_id: Result(value)})` gives the result.
+    """
+
+    def __init__(self, data: Any = None) -> None:
+        super().__init__("the result will come later")
+        self.data = data
+
+
 class ToolError(CovoError):
     """Raise this in a tool to tell the model what went wrong. The run goes on."""
 

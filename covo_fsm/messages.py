@@ -17,13 +17,17 @@ WEB_ADDRESS = re.compile(r"(?ai)https?://[^\x00-\x1f\x7f]+")
 
 @frozen
 class Usage:
-    """Token counts. Input includes the cached tokens, and output the reasoning tokens."""
+    """Token counts, and the provider's own searches.
+
+    Input includes the cached tokens, and output the reasoning tokens.
+    """
 
     input_tokens: int = 0
     output_tokens: int = 0
     cached_tokens: int = 0
     cache_write_tokens: int = 0
     reasoning_tokens: int = 0
+    web_searches: int = field(default=0, eq=False, metadata=WRITTEN_IF_SET)
 
     @property
     def total_tokens(self) -> int:
@@ -37,6 +41,7 @@ class Usage:
             self.cached_tokens + other.cached_tokens,
             self.cache_write_tokens + other.cache_write_tokens,
             self.reasoning_tokens + other.reasoning_tokens,
+            self.web_searches + other.web_searches,
         )
 
 

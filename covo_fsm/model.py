@@ -155,7 +155,8 @@ class Provider(Protocol):
     It may also have a `name` for events; `async def aclose()`, which the agent calls as it closes;
     and `accept(message)`, which raises `UnsupportedContent` before such a message is stored. One
     that can search the web has `accept_search(search, functions)`, which raises `UsageError` if it
-    cannot follow this `SearchSpec` beside these other tools.
+    cannot follow this `SearchSpec` beside these other tools. `price(usage)` gives the dollars for
+    one request; without it, the price is looked up by `name` and any `vendor`.
     """
 
     def stream(self, request: ModelRequest) -> AsyncGenerator[ReplyItem, None]:

@@ -1,6 +1,6 @@
 """The options of an agent and of a run, and the checks that turn them into a `Config`."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Generic
 
@@ -9,35 +9,47 @@ from typing_extensions import TypedDict
 from covo_fsm.errors import UsageError
 from covo_fsm.flows import Flow
 from covo_fsm.hooks.chain import LifecycleChain, require_takes
-from covo_fsm.hooks.contexts import Deps
+from covo_fsm.hooks.contexts import Deps, RunContext
 from covo_fsm.messages import Message
 from covo_fsm.model import ModelSettings, Provider
 from covo_fsm.providers.names import resolve_all
 from covo_fsm.result import Decision
 from covo_fsm.rules.rulebook import Rulebook
-from covo_fsm.runtime.extension_parts import check_extension_shape, functions
+from covo_fsm.runtime.extension_parts import check_extension_shape
 from covo_fsm.sessions.store import Store
 from covo_fsm.stores.memory import MemoryStore
-from covo_fsm.tools.collection import Tools
+from covo_fsm.tools.collection import Tools, functions
+from covo_fsm.tools.definition import Tool
 from covo_fsm.tools.output import OutputShape
 
 Model = Provider | str | Sequence[Provider | str]
+SystemPrompt = str | Callable[[RunContext[Deps]], str | Awaitable[str]]
+ToolList = Iterable[Callable[..., Any]]
+ToolChoice = ToolList | Callable[[RunContext[Deps]], ToolList | Awaitable[ToolList]]
 
 
 class RunOptions(TypedDict, Generic[Deps], total=False):
-    """What any run takes.
+    """What any run takes. None of it is stored, so give `resume` what the paused run had.
 
     Attributes:
-        deps: Any object, for tools and hooks. It is never stored.
-        model: In place of the agent's.
+        deps: Any object, for tools and hooks.
         settings: Laid over the agent's.
-        store: In place of the agent's.
+        model: In place of the agent's, as are all that follow.
+        tools: Those of the flow and the extensions stay.
+        system_prompt: What the stage and the extensions add stays.
     """
 
     deps: Deps
-    model: Model | None
     settings: ModelSettings | None
+    model: Model | None
     store: Store | None
+    tools: ToolChoice[Deps] | None
+    system_prompt: SystemPrompt[Deps] | None
+    output_type: Any
+    max_turns: int | None
+
+
+OF_THE_CONFIG = RunOptions.__annotations__.keys() - {"deps"}
 
 
 class InputOptions(RunOptions[Deps], total=False):
@@ -67,6 +79,8 @@ def config_fields(**options: Any) -> dict[str, Any]:
     fields = {name: _CHECKS[name](value, name) for name, value in options.items()}
     if "model" in fields:
         fields["models"] = fields.pop("model")
+    if "tools" in fields:
+        fields["tools"], fields["choose_tools"] = fields["tools"]
     if "hooks" in fields:
         fields["chain"] = LifecycleChain(fields["hooks"])
     if "output_type" in fields:
@@ -79,6 +93,13 @@ def _listed(things: Any, name: str) -> tuple[Any, ...]:
     if not isinstance(things, Iterable):
         raise UsageError(f"{name} must be a list, not {type(things).__name__}")
     return tuple(things)
+
+
+def _tools(tools: Any, name: str) -> tuple[Tools, Any]:
+    if isinstance(tools, Tool | Iterable) or not callable(tools):
+        return Tools(functions(tools, name)), None
+    require_takes(tools, 1, f"{name} must be a list. If it is a function of the context, it")
+    return Tools(), tools
 
 
 def _extensions(things: Any, name: str) -> tuple[Any, ...]:
@@ -136,7 +157,7 @@ def _seconds(value: Any, name: str) -> Any:
 _CHECKS: dict[str, Callable[[Any, str], Any]] = {
     "model": lambda model, _: resolve_all(model),
     "system_prompt": _system_prompt,
-    "tools": lambda tools, name: Tools(functions(tools, name)),
+    "tools": _tools,
     "extensions": _extensions,
     "hooks": _listed,
     "middleware": partial(functions, arguments=2),
@@ -151,5 +172,5 @@ _CHECKS: dict[str, Callable[[Any, str], Any]] = {
     "max_corrections": partial(_count, 0),
     "max_parallel_tools": partial(_count, 1),
     "tool_timeout": _seconds,
-    "tools_on_calling_thread": lambda flag, _: bool(flag),
+    "tools_on_calling_thread": lambda flag, _: None if flag is None else bool(flag),
 }

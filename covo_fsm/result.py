@@ -6,7 +6,8 @@ from attrs import field, frozen
 from typing_extensions import TypeVar
 
 from covo_fsm.errors import RunPaused, UsageError
-from covo_fsm.messages import Message, Usage
+from covo_fsm.messages import WRITTEN_IF_SET, Message, Usage
+from covo_fsm.spending import Spend, Spending
 
 Output = TypeVar("Output", default=str, covariant=True)
 Status = Literal["completed", "failed", "cancelled", "denied", "rejected", "paused"]
@@ -14,12 +15,20 @@ Status = Literal["completed", "failed", "cancelled", "denied", "rejected", "paus
 
 @frozen
 class PendingCall:
-    """A tool call that waits for a decision."""
+    """A tool call that waits for the application.
+
+    Attributes:
+        kind: "approval" if it has not run, and needs `Approve` or `Reject`. "result" if its tool
+            has raised `Deferred`, and it needs a `Result`.
+        data: What the tool gave to `Deferred`.
+    """
 
     id: str
     name: str
     arguments: dict[str, Any]
     reason: str
+    kind: Literal["approval", "result"] = field(default="approval", metadata=WRITTEN_IF_SET)
+    data: Any = field(default=None, metadata=WRITTEN_IF_SET)
 
 
 @frozen
@@ -32,13 +41,31 @@ class Approve:
 
 @frozen
 class Reject:
-    """Refuse a pending call. The model is told the `reason`. `by` says who decided."""
+    """Refuse a pending call, or stop waiting for its result.
+
+    The model is told the `reason`. `by` says who decided.
+    """
 
     reason: str = ""
     by: str | None = None
 
 
-Decision = Approve | Reject
+@frozen
+class Result:
+    """The result of a call whose tool has raised `Deferred`.
+
+    Attributes:
+        value: Anything that a tool could return.
+        is_error: Whether the work failed. It may have taken effect even so.
+        by: Who gave it.
+    """
+
+    value: Any = None
+    is_error: bool = False
+    by: str | None = None
+
+
+Decision = Approve | Reject | Result
 
 
 @frozen
@@ -51,10 +78,10 @@ class Resumption:
 
 
 @frozen
-class RunResult(Generic[Output]):
+class RunResult(Spending, Generic[Output]):
     """The outcome of a run. `messages` is the whole history; `usage` is this run's alone.
 
-    With a flow, `stage` is where the session stands.
+    With a flow, `stage` is where the session stands. `spent` has each request of this run.
     """
 
     status: Status
@@ -65,6 +92,7 @@ class RunResult(Generic[Output]):
     pending: tuple[PendingCall, ...]
     _output: Output
     stage: str | None = None
+    spent: tuple[Spend, ...] = field(default=(), repr=False, eq=False)
 
     @property
     def output(self) -> Output:
@@ -73,14 +101,14 @@ class RunResult(Generic[Output]):
             return self._output
         if self.status != "paused":
             raise UsageError(f"a run that ended {self.status} has no output")
-        names = ", ".join(call.name for call in self.pending)
-        paused = RunPaused(f"the run waits for approval of {names}: call agent.resume()")
+        awaited = ", ".join(f"{call.kind} of {call.name}" for call in self.pending)
+        paused = RunPaused(f"the run waits for {awaited}: call agent.resume()")
         paused.result = self
         raise paused
 
 
 @frozen
-class SessionView:
+class SessionView(Spending):
     """A copy of what a session holds. Changing it changes nothing in the store."""
 
     messages: tuple[Message, ...]
@@ -88,3 +116,9 @@ class SessionView:
     pending: tuple[PendingCall, ...]
     prompt_ids: tuple[str, ...]
     stage: str | None = None
+    spent: tuple[Spend, ...] = field(default=(), repr=False, eq=False)
+
+    @property
+    def usage(self) -> Usage:
+        """The tokens of all its runs."""
+        return sum((each.usage for each in self.spent), Usage())

@@ -50,7 +50,7 @@ def _on_thread_of_request(job: Job) -> None:
 
 
 # This hands a job to the thread that waits in a `_sync` call, or to that of a Django request.
-WAITING_THREAD: contextvars.ContextVar[Callable[[Job], None] | None] = contextvars.ContextVar(
+WAITING_THREAD: contextvars.ContextVar[Callable[[Job], None]] = contextvars.ContextVar(
     "covo_fsm_waiting_thread", default=_on_thread_of_request
 )
 # The event loops that stand still until this code ends, since they wait in a `_sync` call.

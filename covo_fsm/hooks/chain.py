@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from inspect import isawaitable, signature
 from typing import Any, NamedTuple
 
@@ -47,7 +48,8 @@ def require_takes(func: object, arguments: int, what: str) -> None:
     if isinstance(func, type):
         raise UsageError(f"{what} is the class {func.__name__}; pass an instance of it")
     try:
-        signature(func).bind(*range(arguments))  # type: ignore[arg-type]
+        # `sync_to_async` binds a method as a partial, whose `__wrapped__` still takes `self`.
+        signature(func, follow_wrapped=not isinstance(func, partial)).bind(*range(arguments))  # type: ignore[arg-type]
     except TypeError as error:
         raise UsageError(f"{what} must take {arguments} argument(s): {error}") from None
     except ValueError:  # a built-in, whose signature is not known

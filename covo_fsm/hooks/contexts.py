@@ -26,6 +26,7 @@ from covo_fsm.model import Finish, ModelRequest, Provider
 from covo_fsm.result import Approve, Decision, Resumption, RunResult, Status
 from covo_fsm.sessions.history import sendable
 from covo_fsm.sessions.records import CallRecord, InboxRecord, MemoryRecord, OpenCall, Record
+from covo_fsm.spending import Spend, Spending
 
 Deps = TypeVar("Deps", default=Any)
 
@@ -41,7 +42,7 @@ class BrokenContract(UsageError):
     """A hook did what its phase does not allow. The chain adds the hook's name."""
 
 
-class RunContext(Generic[Deps]):
+class RunContext(Spending, Generic[Deps]):
     """The run, as a hook or tool sees it. After-hooks also see `status` and `error`."""
 
     __slots__ = ("_asked_by", "_error", "_host", "_status")
@@ -87,6 +88,11 @@ class RunContext(Generic[Deps]):
     def usage(self) -> Usage:
         """The tokens that this run has used so far, failed attempts included."""
         return self._host.usage
+
+    @property
+    def spent(self) -> Sequence[Spend]:  # type: ignore[override]
+        """Each request of this run so far. A sub-agent's are added when it ends."""
+        return tuple(self._host.spent)
 
     @property
     def messages(self) -> tuple[Message, ...]:
@@ -138,9 +144,13 @@ class RunContext(Generic[Deps]):
         """Stop the run, interrupting what it waits for. The caller gets `error`."""
         self._host.abort(error)
 
-    def add_usage(self, usage: Usage) -> None:
-        """Count tokens spent outside the loop, such as by a tool's own model call."""
-        self._host.add_usage(usage)
+    def add_usage(self, usage: Usage, model: Provider | str = "") -> None:
+        """Count tokens spent outside the loop, such as by a tool's own model call.
+
+        Without the `model`, such as "openai:gpt-5", the run's cost is unknown.
+        """
+        if usage != NO_USAGE:
+            self._host.spend(Spend.of(model, usage))
 
     async def replace_history(self, messages: Sequence[Message]) -> None:
         """Replace the whole history at once. Meant for `before_turn` and `after_turn`."""

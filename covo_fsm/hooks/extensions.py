@@ -37,7 +37,10 @@ class Extension(Protocol):
 
 @runtime_checkable
 class ToolProvider(Protocol):
-    """An extension with tools."""
+    """An extension with tools.
+
+    It may also have `tools_for_turn(context)`, sync or async, to give each turn others instead.
+    """
 
     def tools(self) -> Iterable[Callable[..., Any]]:
         """Its tools, or plain functions to make into tools."""

@@ -10,10 +10,11 @@ from covo_fsm._support.slots import Slots
 from covo_fsm.errors import UsageError
 from covo_fsm.machine.events import Entry
 from covo_fsm.machine.lifecycle import Handler
-from covo_fsm.messages import NO_USAGE, AssistantMessage, Message, Prompt, Usage
+from covo_fsm.messages import NO_USAGE, AssistantMessage, Message, Prompt
 from covo_fsm.model import Provider
 from covo_fsm.sessions.records import Record
 from covo_fsm.sessions.session import Session
+from covo_fsm.spending import Spend
 
 
 class Caller(NamedTuple):
@@ -59,6 +60,7 @@ class Host:
         self.deps = deps
         self.agent_id = agent_id
         self.run_id = os.urandom(16).hex()
+        self.spent: list[Spend] = []
         self.has_ended = False
         self.is_closing = False  # its agent is
         caller = CALLER.get()
@@ -90,8 +92,11 @@ class Host:
         """Whether it is being stopped because its agent closes, or its event loop."""
         return self.is_closing or (self.caller is not None and self.caller.host.is_shutting_down)
 
-    def add_usage(self, usage: Usage) -> None:
-        self.usage += usage
+    def spend(self, *requests: Spend) -> None:
+        for each in requests:
+            self.usage += each.usage
+        self.spent += requests
+        self.session.spent += requests
 
     def emit(self, name: str, data: Any) -> None:
         """With no run, no one listens."""

@@ -11,7 +11,7 @@ import attrs
 from covo_fsm._support.json import TOO_DEEP, bounded
 from covo_fsm.errors import InvalidFormat
 from covo_fsm.messages import WRITTEN_IF_SET, File, Image, Message, Part
-from covo_fsm.result import Approve, Decision, Reject
+from covo_fsm.result import Approve, Decision, Reject, Result
 
 if TYPE_CHECKING:
     import cattrs
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 ROLES = {cls.role: cls for cls in get_args(Message)}
 ATTACHMENTS = {"image": Image, "file": File}
-DECISIONS = {"approve": Approve, "reject": Reject}
+DECISIONS = {"approve": Approve, "reject": Reject, "result": Result}
 # The key and value that say which member of a union some data is.
 TAGS: dict[type, tuple[str, str]] = {
     cls: (key, name)

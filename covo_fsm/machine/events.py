@@ -18,8 +18,10 @@ from covo_fsm.model import DeltaKind
 from covo_fsm.result import Decision, Status
 
 SkipReason = Literal["pending", "held", "denied", "invalid", "cancelled"]
-Entry = Literal["prompt", "continue", "resume", "replace_history", "signal", "set_stage", "forget"]
-Cause = Literal["tool", "unknown", "signal", "set_stage"]
+Entry = Literal[
+    "prompt", "continue", "resume", "replace_history", "signal", "set_stage", "forget", "rewind"
+]
+Cause = Literal["tool", "unknown", "signal", "set_stage", "rewind"]
 
 
 class EventType(StrEnum):

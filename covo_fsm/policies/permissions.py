@@ -60,6 +60,8 @@ class ToolPermissions:
                     "Use its enabled=; for all other tools, use default="
                 )
         names = [tool.name for tool in tools]
+        if agent.config.choose_tools and self._default == "deny":
+            return  # the tools are not known yet, and a mistyped name lets nothing through
         for key in self._unused(names):
             raise UsageError(
                 f"{self.name}: the rule for {key!r} fits no tool. "

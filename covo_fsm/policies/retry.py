@@ -7,6 +7,7 @@ from typing import Any
 from covo_fsm import (
     ApprovalRequired,
     CallNext,
+    Deferred,
     Deny,
     ToolContext,
     ToolError,
@@ -16,7 +17,7 @@ from covo_fsm import (
 )
 
 # Answers, refusals and mistakes, which another attempt would only repeat.
-FINAL = (ToolPaused, ToolError, Deny, ApprovalRequired, UsageError)
+FINAL = (ToolPaused, Deferred, ToolError, Deny, ApprovalRequired, UsageError)
 
 
 class RetryMiddleware:

@@ -162,7 +162,8 @@ class AnthropicReader(Reader):
         written = count(counts.get("cache_creation_input_tokens"))
         thinking = count((counts.get("output_tokens_details") or {}).get("thinking_tokens"))
         given = count(counts.get("input_tokens")) + read + written
-        return Usage(given, count(counts.get("output_tokens")), read, written, thinking)
+        searches = count((counts.get("server_tool_use") or {}).get("web_search_requests"))
+        return Usage(given, count(counts.get("output_tokens")), read, written, thinking, searches)
 
     def finish(self) -> Finish | None:
         if not self.done or not self._stop_reason:

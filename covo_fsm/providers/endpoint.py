@@ -46,6 +46,7 @@ class Endpoint:
         owner = next((name for name, each in VENDORS.items() if re.fullmatch(each.hosts, host)), "")
         self.owner = vendor_of(owner, model) if owner else GENERIC  # whose host it is
         self.vendor_name = owner or vendor_name
+        self.foreign_host = "" if owner else host
         self._needs_key = bool(owner or vendor.address_variable)
         self._key = self._from_environment() if api_key is None else api_key
         if not callable(self._key):

@@ -58,6 +58,7 @@ class GeminiReader(Reader):
         self._first_event = self._last_event = b""
         self._blocked = ""
         self._usage: _Usage | None = None
+        self._searches = 0
 
     def event(self, data: bytes) -> Sequence[ReplyItem] | None:
         chunk = _parse(data)
@@ -91,23 +92,29 @@ class GeminiReader(Reader):
         if not (self.response_id and self.model):
             self.identify(chunk.response_id, chunk.model_version)
         items: list[ReplyItem] = []
+        searches = self._searches
         for candidate in chunk.candidates or ():
             if candidate.index == 0:
                 for part in (candidate.content and candidate.content.parts) or ():
                     items += self._read_part(part)
                 if grounding := candidate.grounding_metadata:
                     self.cite(grounding.get("groundingChunks"))
+                    searches = len(grounding.get("webSearchQueries") or ()) or searches
                 if quoted := candidate.citation_metadata:  # Vertex has the second name
                     self.cite(quoted.get("citationSources") or quoted.get("citations"))
                 if candidate.finish_reason and self._finish_reason in ("", "STOP"):
                     self._finish_reason = candidate.finish_reason
         if chunk.prompt_feedback:
             self._blocked = text_of(chunk.prompt_feedback.get("blockReason")) or self._blocked
-        if (usage := chunk.usage_metadata) and usage != self._usage:
-            self._usage, thoughts = usage, usage.thoughts_token_count
+        usage = chunk.usage_metadata or self._usage
+        if usage and (usage, searches) != (self._usage, self._searches):
+            self._usage, self._searches, thoughts = usage, searches, usage.thoughts_token_count
+            if self.model.startswith("gemini-2"):  # it charges for the request, not for each query
+                searches = min(searches, 1)
             given = usage.prompt_token_count + usage.tool_use_prompt_token_count
             made = usage.candidates_token_count + thoughts
-            items.append(Usage(given, made, usage.cached_content_token_count, 0, thoughts))
+            cached = usage.cached_content_token_count
+            items.append(Usage(given, made, cached, 0, thoughts, searches))
         return items
 
     def _read_part(self, part: Block) -> Sequence[Delta]:

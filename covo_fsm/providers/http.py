@@ -84,6 +84,11 @@ class HttpProvider:
         return self._endpoint.vendor_name
 
     @property
+    def host(self) -> str:
+        """The name of its server, if that is no vendor's that we know."""
+        return self._endpoint.foreign_host
+
+    @property
     def base_url(self) -> str:
         """Its address, without the query, which may hold a key."""
         return self._endpoint.address

@@ -203,7 +203,8 @@ class ResponsesReader(Reader):
         )
         counts = usage.get("input_tokens"), usage.get("output_tokens"), given.get("cached_tokens")
         more = given.get("cache_write_tokens"), made.get("reasoning_tokens")
-        return [*items, Usage(*map(count, (*counts, *more)))]
+        searches = sum(block["type"] == "web_search_call" for block in response.output or ())
+        return [*items, Usage(*map(count, (*counts, *more, searches)))]
 
     def finish(self) -> Finish | None:
         if self._ending is None:

@@ -36,7 +36,9 @@ def audit(
     history = History(messages).messages
     results = {each.call_id: each for each in history if isinstance(each, ToolResult)}
     for message in history:
-        if message.role == "user":  # with a debt open, the run before it has failed
+        if late := notes.late_result_in(message):
+            observer.end(late.call_id, *_ending(late))
+        elif message.role == "user":  # with a debt open, the run before it has failed
             observer.drop_debts()
         elif isinstance(message, AssistantMessage):
             if _is_answer(message):
@@ -83,6 +85,10 @@ class EventAudit:
                 run.observer.start(key, event.call_id, event.name, event.arguments, tool, approved)
         elif isinstance(event, e.ToolExecutionEnd):
             run.observer.end(run.key_of(event.call_id), *_ending_of(event))
+        elif isinstance(event, e.HistoryAppend):  # the result of a deferred call has no other event
+            result = notes.late_result_in(event.message) or event.message
+            if isinstance(result, ToolResult):
+                run.observer.end(run.key_of(result.call_id), *_ending(result))
         elif isinstance(event, e.MessageEnd) and run.is_first and event.status == "completed":
             if not event.aside and _is_answer(event.message):
                 run.observer.answer()
@@ -151,7 +157,7 @@ def _is_answer(message: AssistantMessage) -> bool:
 
 def _ending(result: ToolResult) -> tuple[Outcome, str]:
     text = notes.without_edit(result.text)[0]
-    if result.is_error:
+    if result.is_error or result.in_doubt:
         return "unknown" if notes.leaves_doubt(result) else "nothing", text
     return "false" if text == "false" else "returned", text
 

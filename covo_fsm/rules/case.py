@@ -135,7 +135,9 @@ class Case:
 
     # After the call
 
-    async def at_end(self, call: Call | None, outcome: Outcome) -> Callable[[Call | None], Memory]:
+    async def at_end(
+        self, call: Call | None, outcome: Outcome, may_pay: bool
+    ) -> Callable[[Call | None], Memory]:
         """Find the keys that had to wait. Returns what gives the news, from the call as stored.
 
         `call` is `None` if its arguments can no longer be read.
@@ -151,7 +153,7 @@ class Case:
 
         def news(stored: Call | None) -> Memory:
             changes = self._recounted(counts)
-            for name, key in self._paying if outcome == "returned" else ():
+            for name, key in self._paying if outcome == "returned" and may_pay else ():
                 changes.setdefault(name, {}).update(dict.fromkeys((key, ANY_KEY)))
             for name, key in counts:  # a debt stands, though one was paid while the call ran
                 if self._rules.by_name[name].kind == "always" and not self._paying:

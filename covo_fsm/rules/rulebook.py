@@ -51,17 +51,17 @@ class Rulebook(Sequence[Rule]):
     def __repr__(self) -> str:
         return f"Rulebook({[rule.name for rule in self]})"
 
-    def check(self, tools: Iterable[Tool]) -> None:
+    def check(self, tools: Iterable[Tool], may_be_absent: bool = False) -> None:
         """Raise `UsageError` unless each rule fits these tools."""
         by_name = defaultdict(list)
         for tool in tools:
             by_name[tool.name].append(tool)
         for rule in self:
             for name in rule.tool_names:
-                if name not in by_name:
+                if not by_name[name] and not may_be_absent:
                     raise UsageError(
                         f"rule {rule.name!r}: there is no tool {name!r}. "
-                        f"The tools: {', '.join(by_name) or 'none':.2000}"
+                        f"The tools: {', '.join(filter(by_name.get, by_name)) or 'none':.2000}"
                     )
                 require_governable(by_name[name], f"rule {rule.name!r}")
             if isinstance(rule.same, str):

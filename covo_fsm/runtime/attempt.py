@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from contextlib import aclosing
 from typing import Any
 
-from covo_fsm._support.callbacks import awaited
 from covo_fsm.errors import (
     CutReply,
     Deny,
@@ -16,15 +15,17 @@ from covo_fsm.errors import (
 from covo_fsm.hooks.chain import name_of
 from covo_fsm.hooks.contexts import ModelContext
 from covo_fsm.machine.events import REPLY_ACCEPTED, MessageEnd, MessageStart, MessageUpdate
-from covo_fsm.messages import EMPTY_REPLY, AssistantMessage, Usage
+from covo_fsm.messages import EMPTY_REPLY, NO_USAGE, AssistantMessage, Usage
 from covo_fsm.model import Delta, Finish, ModelRequest, Provider
 from covo_fsm.result import Status
 from covo_fsm.rules.case import RuleBroken
 from covo_fsm.rules.declaring import Rule
+from covo_fsm.runtime.answers import require_valid
 from covo_fsm.runtime.config import Config
 from covo_fsm.runtime.reply import Reply
 from covo_fsm.runtime.run import Run
 from covo_fsm.runtime.scope import InnerScope
+from covo_fsm.spending import Spend
 
 MAX_PAUSES = 10
 
@@ -101,7 +102,8 @@ class Attempt(InnerScope):
                                 "not a Delta, Usage or Finish"
                             )
         finally:
-            run.add_usage(reply.usage)
+            if reply.finish or reply.usage != NO_USAGE:
+                run.spend(Spend.of(self._model, reply.usage))
             context._response_usage, context._finish = reply.usage, reply.finish
         message = context._response = reply.message()
         reply.require_whole(message)
@@ -133,18 +135,8 @@ class Attempt(InnerScope):
         except InvalidOutput:
             self.misfits = True
             raise
-        if (validate := self._config.validate_output) is None:
-            return
-        try:
-            with self.run.stop.interruptible():
-                verdict = await awaited(validate(output))
-            if verdict is not None and verdict is not True and verdict is not output:
-                if verdict:  # a reason or a corrected value, which must not pass for consent
-                    raise UsageError("validate_output returns nothing; to refuse, raise Deny")
-                raise Deny("the output was refused")
-        except Deny as denial:
-            raise InvalidOutput(denial.reason) from denial
-        self.run.stop.check()
+        if self._config.validate_output:
+            await require_valid(self.run, self._config, output)
 
     def _end(self, status: Status, error: str | None) -> MessageEnd:
         context, usage = self.context, self._reply.usage

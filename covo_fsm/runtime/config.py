@@ -1,30 +1,40 @@
 """All that an agent is told about how to run, as one frozen value."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from time import time
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from attrs import evolve, field, frozen
 
+from covo_fsm._support.callbacks import awaited
 from covo_fsm._support.json import json_copy
 from covo_fsm.errors import UsageError
 from covo_fsm.flows import Flow, Stage
 from covo_fsm.hooks.chain import LifecycleChain, Pair, name_of
 from covo_fsm.hooks.contexts import RunContext, ToolContext
 from covo_fsm.hooks.extensions import Extension, Middleware
-from covo_fsm.hooks.host import PassedDown
+from covo_fsm.hooks.host import Host, PassedDown
 from covo_fsm.machine.events import Custom
 from covo_fsm.machine.table import PHASES, TOOL
 from covo_fsm.messages import Message
 from covo_fsm.model import ModelSettings, Provider, ToolSpec
 from covo_fsm.rules.rulebook import Rulebook
+from covo_fsm.sessions.session import Session
 from covo_fsm.sessions.store import Store
-from covo_fsm.tools.collection import Tools
+from covo_fsm.tools.collection import Tools, functions
 from covo_fsm.tools.definition import Tool
 from covo_fsm.tools.execution import Execution, Surroundings
 from covo_fsm.tools.output import OutputShape
 
 Owned = tuple[tuple[str, Callable[..., Any]], ...]  # functions, each with its extension's name
+
+
+class Chooser(NamedTuple):
+    """A function of the context that gives a turn some tools, in place of its owner's `usual`."""
+
+    owner: str
+    choose: Callable[[RunContext[Any]], Any]
+    usual: Collection[Tool]
 
 
 @frozen(kw_only=True, eq=False)
@@ -51,7 +61,9 @@ class Config:
     max_corrections: int
     max_parallel_tools: int
     tool_timeout: float | None
-    tools_on_calling_thread: bool
+    tools_on_calling_thread: bool | None
+
+    choose_tools: Callable[[RunContext[Any]], Any] | None  # if `tools` was given as a function
 
     # Made from `hooks` and `output_type`.
     chain: LifecycleChain[Any]
@@ -62,6 +74,8 @@ class Config:
     prompt_suffixes: Owned = ()
     transforms: Owned = ()
     snapshot_sources: Owned = ()
+    added_tools: tuple[Tool, ...] = ()  # those in `tools` that are the flow's or an extension's
+    tool_choosers: tuple[Chooser, ...] = ()
 
     # What one run has chosen, which wins over what a stage does.
     run_models: tuple[Provider, ...] = ()
@@ -78,7 +92,45 @@ class Config:
     ) -> Self:
         """A copy with a run's own options."""
         rest |= {"models": models or self.models, "settings": _overlaid(self.settings, settings)}
-        return evolve(self, run_models=models, run_settings=settings, **rest)
+        config = evolve(self, run_models=models, run_settings=settings, **rest)
+        return config._with_tools([*config.tools, *self.added_tools]) if "tools" in rest else config
+
+    @property
+    def choosers(self) -> Sequence[Chooser]:
+        """Whatever chooses tools anew for each turn."""
+        if self.choose_tools is None:
+            return self.tool_choosers
+        own = [tool for tool in self.tools if tool not in self.added_tools]
+        return [Chooser("tools", self.choose_tools, own), *self.tool_choosers]
+
+    async def chosen_tools(self, context: RunContext[Any]) -> list[Any]:
+        """The tools, or the functions to make into tools, that a turn has."""
+        usual = {id(tool) for chooser in self.choosers for tool in chooser.usual}
+        tools: list[Any] = [tool for tool in self.tools if id(tool) not in usual]
+        for owner, choose, _ in self.choosers:
+            tools += functions(await awaited(choose(context)), f"what {owner} returns")
+        return tools
+
+    def with_chosen(self, tools: Iterable[Any]) -> Self:
+        """A copy with what `chosen_tools` gave."""
+        config = evolve(self, choose_tools=None, tool_choosers=())._with_tools(tools)
+        config.require_search()
+        return config
+
+    def _with_tools(self, given: Iterable[Any]) -> Self:
+        """What is checked as an agent opens is checked for these too."""
+        tools = Tools(given)
+        self.rules.check(tools, may_be_absent=True)
+        if self.flow:
+            below = (tool for agent in tools.agents for tool in agent.tools)
+            require_apart(self.flow, below)
+        return evolve(self, tools=tools)
+
+    async def tools_for(self, session: Session, deps: Any) -> Tools:
+        """The tools that the session's next turn would have."""
+        if not self.choosers:
+            return self.tools
+        return Tools(await self.chosen_tools(RunContext(Host(session, deps, 0))))
 
     def in_stage(self, name: str | None) -> "Config":
         """A copy for a stage of the flow, or for the first. Without such a stage, this one."""
@@ -110,7 +162,23 @@ class Config:
         if self.flow is None:
             return self
         require_apart(self.flow, self.tools)
-        return evolve(self, tools=Tools([*self.tools, *self.flow.graph.tools]))
+        return self.with_more_tools(self.flow.graph.tools)
+
+    def with_more_tools(self, more: Iterable[Tool]) -> Self:
+        """A copy with tools that are not the agent's own, and that a run's `tools` leave alone."""
+        added = tuple(tool for tool in more if tool not in self.tools)
+        tools = Tools([*self.tools, *added])
+        return evolve(self, tools=tools, added_tools=self.added_tools + added)
+
+    def with_tools_of_rules(self) -> Self:
+        """A copy that knows the tools which its rules have. A function may choose any of them."""
+        if self.choose_tools is None:
+            return self
+        given = (each for rule in self.rules for each in rule.tools + rule.after if each.tool)
+        below = {tool.name for agent in self.tools.agents for tool in agent.tools}
+        known = {each.name: each.tool for each in given if each.name not in self.tools}
+        more: Any = (tool for name, tool in known.items() if name not in below)
+        return evolve(self, tools=Tools([*more, *self.tools]))
 
     def bound_by(self, bindings: list[PassedDown]) -> Self:
         """A copy for a sub-agent, with what its callers have passed down."""

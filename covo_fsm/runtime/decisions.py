@@ -1,4 +1,4 @@
-"""People's decisions on pending calls. All of them are sound, or none is acted on."""
+"""The application's decisions on pending calls. All of them are sound, or none is acted on."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,29 +8,40 @@ from attrs import evolve
 from covo_fsm._support.json import json_copy
 from covo_fsm.errors import InvalidArguments, UsageError
 from covo_fsm.messages import ToolCall
-from covo_fsm.result import Approve, Decision, Reject
+from covo_fsm.result import Approve, Decision, Reject, Result
+from covo_fsm.runtime.config import Config
+from covo_fsm.runtime.left_open import result_of
 from covo_fsm.runtime.subagent import AgentTool
 from covo_fsm.sessions.records import OpenCall
 from covo_fsm.sessions.session import Session
-from covo_fsm.tools.collection import Tools
 from covo_fsm.tools.definition import Tool
+from covo_fsm.tools.results import as_data, render
+
+WAITS = ("pending", "paused", "deferred")
 
 
 async def decided_calls(
-    session: Session, decisions: Mapping[str, Decision], tools: Tools, deps: Any
-) -> tuple[OpenCall, ...]:
-    """A session's open calls as these decisions would leave them. Nothing is changed or run.
+    session: Session, decisions: Mapping[str, Decision], config: Config, deps: Any
+) -> tuple[tuple[OpenCall, ...], dict[str, Decision]]:
+    """A session's open calls as these decisions would leave them, and the results among them.
 
+    Nothing is changed or run.
     Raises if an approval would be spent on a call that cannot run as it was shown.
     """
     _require_pending(session, decisions)
-    calls = tuple(_decided(session, call, decisions) for call in session.calls.values())
-    can_go_on = decisions or not any(call.state in ("pending", "paused") for call in calls)
+    deferred = {id for id, call in session.calls.items() if call.state == "deferred"}
+    results = {id: each for id, each in decisions.items() if id in deferred or id in session.jobs}
+    for id, decision in results.items():
+        result_of(ToolCall(id), decision, config.in_stage(session.stage))
+    others = (call for call in session.calls.values() if call.id not in results)
+    calls = tuple(_decided(session, call, decisions) for call in others)
+    tools = await config.tools_for(session, deps) if calls else config.tools
+    can_go_on = decisions or not any(call.state in WAITS for call in calls)
     for call in calls:
         made = session.history.open_calls[call.id]
         tool = tools.get(made.name)
         inner = call.inner.decisions.values() if call.inner and call.state == "paused" else ()
-        is_approved = call.state == "approved" or any(type(each) is Approve for each in inner)
+        is_approved = call.state == "approved" or any(type(each) is not Reject for each in inner)
         if is_approved and tool is None:
             raise UsageError(f"this agent has no tool {made.name!r}, so it cannot run {call.id!r}")
         if is_approved and tool is not None:
@@ -44,7 +55,7 @@ async def decided_calls(
                 f"the run that made the call of {made.name} had deps, which are never stored: "
                 "pass deps= again"
             )
-    return calls
+    return calls, results
 
 
 def _require_runnable(tool: Tool, made: ToolCall, call: OpenCall) -> None:
@@ -62,15 +73,18 @@ def _require_runnable(tool: Tool, made: ToolCall, call: OpenCall) -> None:
 def _require_pending(session: Session, decisions: Mapping[str, Decision]) -> None:
     if not isinstance(decisions, Mapping):
         raise UsageError("decisions maps each call's id to Approve() or Reject()")
-    pending = dict.fromkeys(call.id for call in session.pending) if decisions else {}
+    pending = {call.id: call.kind for call in session.pending} if decisions else {}
     for id, decision in decisions.items():
         if id not in pending:
             raise UsageError(
                 f"call {id!r} is not pending in session {session.id!r}: it is unknown, or has "
                 f"been decided. Pending: {', '.join(map(repr, pending)) or 'none'}"
             )
-        if not isinstance(decision, Approve | Reject):
-            raise UsageError(f"the decision on {id!r} is {decision!r:.40}, not Approve or Reject")
+        fitting = Result if pending[id] == "result" else Approve
+        if not isinstance(decision, fitting | Reject):
+            raise UsageError(
+                f"the decision on {id!r} is {decision!r:.40}, not {fitting.__name__} or Reject"
+            )
         if isinstance(decision, Approve) and not isinstance(decision.arguments, Mapping | None):
             raise InvalidArguments(f"the edited arguments of {id!r} must be a dict")
 
@@ -86,6 +100,7 @@ def _decided(session: Session, call: OpenCall, decisions: Mapping[str, Decision]
     decision = mine[call.id]
     if isinstance(decision, Reject):
         return evolve(call, state="rejected", decision=decision)
+    assert isinstance(decision, Approve)
     if decision.arguments is None:  # it approves what is shown, which an earlier edit may be
         earlier = call.decision.arguments if isinstance(call.decision, Approve) else None
         return evolve(call, state="approved", decision=evolve(decision, arguments=earlier))
@@ -100,4 +115,8 @@ def _decided(session: Session, call: OpenCall, decisions: Mapping[str, Decision]
 def _copy(decision: Decision) -> Decision:
     if isinstance(decision, Approve) and decision.arguments is not None:
         return evolve(decision, arguments=json_copy(decision.arguments))
+    if isinstance(decision, Result):  # a sub-agent's, which is stored until that goes on
+        if render(decision.value)[1]:
+            raise UsageError("the result of a sub-agent's call cannot have an image or a file")
+        return evolve(decision, value=as_data(decision.value))
     return decision

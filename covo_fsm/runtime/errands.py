@@ -8,13 +8,16 @@ from attrs import frozen
 from covo_fsm._support.callbacks import awaited
 from covo_fsm.errors import IllegalTransition, SessionNotFound, UsageError
 from covo_fsm.flows.graph import Graph
+from covo_fsm.flows.parts import STAY
 from covo_fsm.hooks.chain import Pair, run_guards
 from covo_fsm.hooks.contexts import RunContext, SignalContext
 from covo_fsm.machine.events import Entry
+from covo_fsm.messages import ToolCall
 from covo_fsm.rules.keys import key_of
 from covo_fsm.runtime.config import Config
 from covo_fsm.runtime.governor import with_subagents
-from covo_fsm.runtime.moves import Move, abandon
+from covo_fsm.runtime.left_open import abandon, give_up_on
+from covo_fsm.runtime.moves import Move
 from covo_fsm.runtime.recorder import Recorder
 from covo_fsm.runtime.run import Run
 from covo_fsm.sessions.records import MemoryRecord, Record, StageRecord
@@ -31,7 +34,7 @@ class ReplaceHistory:
     entry: ClassVar[Entry] = "replace_history"
     edit: Callable[[RunContext[Any]], Any]
 
-    def check(self, config: Config, session: Session) -> None:
+    async def check(self, config: Config, session: Session) -> None:
         session.require_messages()
 
     async def do(self, run: Run, recorder: Recorder) -> None:
@@ -50,7 +53,7 @@ class Signal:
     data: Any
     id: str | None
 
-    def check(self, config: Config, session: Session) -> None:
+    async def check(self, config: Config, session: Session) -> None:
         _graph(config)
         check_session_id(self.name, "a signal's name")
         if self.id is not None:
@@ -61,11 +64,15 @@ class Signal:
         if self.id and key_of(self.id) in run.session.memory.get(SIGNAL_IDS, ()):
             return
         await _settle_what_a_crash_left(run, recorder)
-        graph, move = _graph(run.config), _SignalMove(run, recorder, self)
-        leaving = graph.leaving[move.source]
-        legal = [trigger for trigger, edges in leaving.items() if edges[0].kind == "signal"]
+        graph, stage = _graph(run.config), run.session.stage or ""
+        # The signal is judged where an awaited call leads if its outcome stays unknown.
+        awaited = (graph.leaving[stage].get(call.name) for call in _awaited(run.session))
+        stage = next((e[0].unknown for e in awaited if e and e[0].unknown != STAY), stage)
+        legal = [name for name, edges in graph.leaving[stage].items() if edges[0].kind == "signal"]
         if self.name not in legal:
-            raise IllegalTransition(move.source, self.name, legal)
+            raise IllegalTransition(stage, self.name, legal)
+        await _settle_what_would_move(run, recorder)
+        move = _SignalMove(run, recorder, self)
         guards = graph.guards(move.source, self.name)
         with run.stop.interruptible():
             await run_guards([Pair("flow", tuple(guards), ())], move.context, [])
@@ -81,18 +88,11 @@ class _SignalMove(Move):
         self._id = signal.id
 
     async def store(self, dest: str | None) -> None:
-        records: list[Record] = [StageRecord(dest)] if dest else []
+        records: list[Record] = [StageRecord(dest, "final")] if dest else []
         if self._id:
             records.append(MemoryRecord({SIGNAL_IDS: {key_of(self._id): 1}}))
-        inbox, note = self.run.session.inbox, notes.of_signal(self.trigger)
-        before = list(inbox)
-        if dest:  # or else the model would take for a fact what no edge has accepted
-            inbox[:] = [*(each for each in before if each != note), note]  # so that it stays short
-        try:
-            await self._recorder.save(news=lambda: records)
-        except BaseException:
-            inbox[:] = before
-            raise
+        # With no move, the model would take for a fact what no edge has accepted.
+        await self._recorder.tell(notes.of_signal(self.trigger) if dest else None, lambda: records)
 
 
 @frozen
@@ -102,15 +102,15 @@ class SetStage:
     entry: ClassVar[Entry] = "set_stage"
     stage: str
 
-    def check(self, config: Config, session: Session) -> None:
+    async def check(self, config: Config, session: Session) -> None:
         graph = _graph(config)
         if not isinstance(self.stage, str) or self.stage not in graph.stages:
             raise UsageError(f"there is no stage {self.stage!r:.60}. {graph.listed}")
 
     async def do(self, run: Run, recorder: Recorder) -> None:
-        await _settle_what_a_crash_left(run, recorder)
+        await _settle_what_would_move(run, recorder)
         move = Move(run, run.context, "set_stage", "set_stage")
-        await recorder.save(news=lambda: [StageRecord(self.stage)])
+        await recorder.save(news=lambda: [StageRecord(self.stage, "final")])
         move.state = self.stage
         await move.announce(None)
 
@@ -122,7 +122,7 @@ class Forget:
     entry: ClassVar[Entry] = "forget"
     name: str
 
-    def check(self, config: Config, session: Session) -> None:
+    async def check(self, config: Config, session: Session) -> None:
         books = [config.rules, *(each.config.rules for each in with_subagents(config.tools.agents))]
         names = {rule.name for rules in books for rule in rules} | set(session.memory)
         names.discard(SIGNAL_IDS)
@@ -150,9 +150,29 @@ def _require_exists(session: Session) -> None:
 
 
 async def _settle_what_a_crash_left(run: Run, recorder: Recorder) -> None:
-    """Calls that wait for a decision stay, and so do those behind them."""
-    is_paused = bool(run.session.pending)
-    for record in list(run.session.calls.values()):
+    """Calls that wait for the application stay, and so do those behind them."""
+    session = run.session
+    is_paused = any(map(session.pending_in, session.calls.values()))
+    for record in list(session.calls.values()):
         if record.may_have_run or not is_paused:
             await abandon(run, recorder, record.id)
+    run.stop.check()
+
+
+def _awaited(session: Session) -> list[ToolCall]:
+    deferred = (id for id, record in session.calls.items() if record.state == "deferred")
+    jobs = (job.call for job in session.jobs.values() if not job.is_settled)
+    return [*map(session.history.open_calls.__getitem__, deferred), *jobs]
+
+
+async def _settle_what_would_move(run: Run, recorder: Recorder) -> None:
+    """The stage is about to change, so a call that might yet take an edge from it is unknown."""
+    session, leaving = run.session, _graph(run.config).leaving.get(run.session.stage or "", {})
+    for record in list(session.calls.values()):
+        if record.state == "deferred" and session.history.open_calls[record.id].name in leaving:
+            await abandon(run, recorder, record.id)
+    await _settle_what_a_crash_left(run, recorder)
+    for job in list(session.jobs.values()):
+        if not job.is_settled and job.call.name in leaving:
+            await give_up_on(run, recorder, job)
     run.stop.check()

@@ -8,11 +8,11 @@ from typing import Any
 from attrs import evolve
 
 from covo_fsm.errors import UsageError
-from covo_fsm.hooks.chain import LifecycleChain, Pair, name_of, require_takes
+from covo_fsm.hooks.chain import LifecycleChain, Pair, require_takes
 from covo_fsm.hooks.extensions import Extension
 from covo_fsm.hooks.lifecycle import PHASE_METHODS
-from covo_fsm.runtime.config import Config, Owned, require_apart
-from covo_fsm.tools.collection import Tools
+from covo_fsm.runtime.config import Chooser, Config, Owned, require_apart
+from covo_fsm.tools.collection import Tools, functions
 
 # Methods that only hand over parts, and so may not be async.
 PLAIN_MEMBERS = (
@@ -30,7 +30,9 @@ MEMBERS = (
     "dispose",
     "system_prompt_suffix",
     "transform_context",
+    "tools_for_turn",
 )
+ARGUMENTS = {"init": 1, "snapshot_events": 1, "tools_for_turn": 1, "transform_context": 2}
 
 
 def check_extension_shape(extension: object) -> None:
@@ -53,28 +55,11 @@ def check_extension_shape(extension: object) -> None:
         for near in {member + "s", member.removesuffix("s")} & present - {member, "tool"}:
             if member not in present and callable(getattr(extension, near)):
                 raise UsageError(f"{name}.{near} would never be called; is {member} meant?")
-    for member, arguments in (("transform_context", 2), ("snapshot_events", 1), ("init", 1)):
+    for member, arguments in ARGUMENTS.items():
         if member in present:
             require_takes(getattr(extension, member), arguments, f"{name}.{member}")
     if "lifecycle_hook" not in present and (phases := present.intersection(PHASE_METHODS)):
         raise UsageError(f"{name}.{min(phases)} would never be called: add lifecycle_hook()")
-
-
-def functions(
-    things: Any, what: str, arguments: int | None = None
-) -> tuple[Callable[..., Any], ...]:
-    """A list of functions that user code gave, checked."""
-    if not isinstance(things, Iterable) or isinstance(things, str):
-        raise UsageError(f"{what} must be a list, not {type(things).__name__}")
-    listed = tuple(things)
-    for thing in listed:
-        if not callable(thing):
-            raise UsageError(f"{what} must hold functions, not {thing!r:.60}")
-        if arguments is not None:
-            require_takes(thing, arguments, f"in {what}, {name_of(thing)}")
-        elif isinstance(thing, type) and hasattr(thing, "name"):
-            raise UsageError(f"{thing.__name__} is no tool; an extension goes in extensions=")
-    return listed
 
 
 class ExtensionParts:
@@ -96,10 +81,14 @@ class ExtensionParts:
         with self._blaming("tools"):
             if config.flow:
                 require_apart(config.flow, self._tools)
-            tools = Tools([*config.tools, *(t for t in self._tools if t not in config.tools)])
+            config = config.with_more_tools(self._tools)
+        choosers = (
+            Chooser(f"{owner}.tools_for_turn", choose, self._tools)
+            for owner, choose in self._method("tools_for_turn")
+        )
         return evolve(
             config,
-            tools=tools,
+            tool_choosers=(*config.tool_choosers, *choosers),
             chain=LifecycleChain([config.chain, self._chain]),
             tool_hooks=config.tool_hooks + self._tool_hooks,
             middleware=config.middleware + self._middleware,

@@ -1,13 +1,16 @@
 """What callers hold of a run that is under way."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
+from contextvars import copy_context
 from functools import partial
-from typing import Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
+from covo_fsm._support import django
 from covo_fsm._support.log import log
+from covo_fsm._support.threads import on_thread_of_task
 from covo_fsm.hooks.chain import status_of
 from covo_fsm.machine.events import AgentEvent
 from covo_fsm.machine.lifecycle import Handler
@@ -16,6 +19,9 @@ from covo_fsm.messages import Prompt
 from covo_fsm.result import Output, RunResult
 from covo_fsm.runtime.feeds import Feed, Log, Pipe
 from covo_fsm.runtime.loop import AgentLoop
+
+if TYPE_CHECKING:
+    from covo_fsm.tools.partial import PartialOutput
 
 T = TypeVar("T")
 NO_READER = Feed()
@@ -46,6 +52,11 @@ class Controls:
     def state(self) -> State:
         """The machine's state now, which may be ahead of the events that you have read."""
         return self._run.lifecycle.state
+
+    def _partial(self) -> "PartialOutput":
+        from covo_fsm.tools.partial import PartialOutput
+
+        return PartialOutput(self._run.config.output_type, self._run.config.output)
 
     def steer(self, prompt: Prompt) -> None:
         """Add a user message before the next turn. Raises `RunEnded` if it is too late."""
@@ -157,7 +168,22 @@ class Handle(Controls, Generic[Output]):
             log.error("run %s failed, with no caller waiting", self.run_id, exc_info=failure)
 
 
-class StreamedRun(Handle[Output]):
+class _ReadHandle(Handle[Output], AsyncIterable[AgentEvent]):
+    async def partial_output(self) -> AsyncIterator[Output]:
+        """The answer so far, each time that it has grown, and last the validated output.
+
+        Each value replaces the one before, and after a retry or a rejection they start afresh.
+        Fields that have yet to arrive are `None`. It reads the events, and raises as `result` does.
+        """
+        so_far = self._partial()
+        async for event in self:
+            for value in so_far.after(event):
+                yield value
+        if (result := await self.result()).status == "completed":
+            yield result.output
+
+
+class StreamedRun(_ReadHandle[Output]):
     """What `agent.stream` gives. Iterate over it for the events."""
 
     def __init__(self, make_run: Callable[[Feed], AgentLoop]) -> None:
@@ -188,12 +214,18 @@ class StreamedRun(Handle[Output]):
             raise failure
 
 
-class DetachedRun(Handle[Output]):
+class DetachedRun(_ReadHandle[Output]):
     """What `agent.start` and `agent.attach` give. It runs on whether or not anyone listens."""
 
     def __init__(self, make_run: Callable[[Feed], AgentLoop]) -> None:
         self._log = Log()
         super().__init__(make_run, self._log)
+
+    def _start(self, when_done: "Callable[[Handle[Any]], None]") -> None:
+        context = copy_context()
+        if django.is_in_use():  # the run may outlive the request, and its thread
+            context.run(django.lend_thread, on_thread_of_task)
+        context.run(super()._start, when_done)
 
     async def events(self, after: int | None = None) -> AsyncIterator[AgentEvent]:
         """The snapshots, then the events after that `seq` (or all that are kept), to the end."""

@@ -14,6 +14,8 @@ async def invoke(config: Config, context: ToolContext[Any]) -> Any:
     """Return the tool's value. A flow and rules judge it as the first call of a new session."""
     host = context._host
     config = config.bound_by(host.passed_down)
+    if config.choosers:
+        config = config.with_chosen(await config.chosen_tools(context))
     governor = governor_of(host, config)
     if governor is None or not governor.concerns(context.name):
         return await (await config.admit(context)).invoke()

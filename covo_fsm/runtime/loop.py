@@ -23,11 +23,13 @@ from covo_fsm.machine.table import AGENT_RUN
 from covo_fsm.messages import AssistantMessage, Message, UserMessage
 from covo_fsm.model import ModelRequest
 from covo_fsm.result import RunResult, Status
+from covo_fsm.rules.case import RuleBroken
+from covo_fsm.runtime.answers import ending_result, output_from, require_valid
 from covo_fsm.runtime.batch import calls_that_wait, run_batch
 from covo_fsm.runtime.config import Config
 from covo_fsm.runtime.feeds import Feed
+from covo_fsm.runtime.left_open import abandon, deliver
 from covo_fsm.runtime.model_call import ModelCalls
-from covo_fsm.runtime.moves import abandon
 from covo_fsm.runtime.recorder import Recorder
 from covo_fsm.runtime.requests import transformed
 from covo_fsm.runtime.run import Run, RunInput
@@ -88,13 +90,20 @@ class AgentLoop(Run):
         if given.errand is not None:
             await given.errand.do(self, self._recorder)
             return
+        if self.has_choosers and prompt is None:
+            await self.choose_tools()
+        if given.decided:
+            await self._recorder.save(*given.decided)
+        for call_id, result in given.results.items():
+            await deliver(self, self._recorder, call_id, result)
+            self.stop.check()
         if prompt is not None:
             await self._store_prompt(prompt)
         elif session.calls:
-            await self._recorder.save(*given.decided)
             await self._take_turn(open_calls=tuple(session.calls))
         elif given.entry == "resume":  # perhaps all was done but the telling
             self._conclude(self.config, session.history.messages[-1])
+            await self._conclude_by_tool(self.config)
             if self._is_answered and session.inbox and all(map(is_of_signal, session.inbox)):
                 self._keeps_inbox = True  # that is news for the next request, and no question
                 return
@@ -124,6 +133,8 @@ class AgentLoop(Run):
         self.stop.check()
         self._is_answered = False
         self.turn += 1
+        if self.has_choosers and not open_calls:
+            await self.choose_tools()
         config, turn, context = self.config, TurnContext(self.turn, open_calls), RunContext(self)
         scope = Scope(self, context, lambda status, error: TurnEnd(status, error, turn))
         await scope.open(TurnStart(turn))
@@ -135,6 +146,8 @@ class AgentLoop(Run):
                 await self._reply(config, context)
             if self.session.calls:
                 context._ended("paused", None)
+            elif config.tools.can_end_run and not self.is_stopping:
+                await self._conclude_by_tool(config)
 
     async def _reply(self, config: Config, turn: RunContext[Any]) -> None:
         attempt = await self._model_calls.reply(config)
@@ -156,6 +169,22 @@ class AgentLoop(Run):
             self._output = config.output_of(message.text)
             self._is_answered = True
 
+    async def _conclude_by_tool(self, config: Config) -> None:
+        """Take the result of an `ends_run` tool as the answer, unless that would be refused."""
+        if not (result := ending_result(self.session.history, config.tools)):
+            return
+        try:
+            for debt in (
+                self.governor.owed([t.spec for t in config.on_offer]) if self.governor else ()
+            ):
+                raise RuleBroken(debt)
+            output = output_from(result, config, self.values)
+            await require_valid(self, config, output)
+        except Deny as denial:
+            self._model_calls.refuse_output(denial)
+        else:
+            self._output, self._is_answered = output, True
+
     async def _wind_up(self, context: AgentContext[Any]) -> None:
         session = self.session
         self.steering.shut()
@@ -176,7 +205,7 @@ class AgentLoop(Run):
         messages = tuple(session.history.messages)
         self.has_ended = True
         facts = session.id, messages, self.usage, session.pending, self._output, session.stage
-        self.result = RunResult(status, self.run_id, *facts)
+        self.result = RunResult(status, self.run_id, *facts, tuple(self.spent))
         return self.result
 
     async def release(self) -> None:

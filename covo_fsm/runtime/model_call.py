@@ -8,6 +8,7 @@ from itertools import count
 from covo_fsm._support.log import log
 from covo_fsm.errors import (
     CutReply,
+    Deny,
     EmptyReply,
     InvalidOutput,
     ProviderError,
@@ -66,6 +67,10 @@ class ModelCalls:
             return await self._ask(config, models or self._in_order(config), Requests(request))
         finally:
             self._run.model = own
+
+    def refuse_output(self, denial: Deny) -> None:
+        """Tell the model in its next request why a tool's result has not ended the run."""
+        self._corrections = [UserMessage(f"That cannot be your answer yet: {denial.reason}")]
 
     async def drop_debts(self) -> None:
         """The run fails over what the model cannot pay, and later ones must not fail on it too."""

@@ -1,21 +1,19 @@
 """Moves in a flow. Each is the model of `flow.machine`, which picks the edge and calls it back."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from covo_fsm._support.callbacks import awaited
 from covo_fsm.flows import Edge
 from covo_fsm.hooks.chain import pay_back
-from covo_fsm.hooks.contexts import RunContext, ToolContext
+from covo_fsm.hooks.contexts import RunContext
 from covo_fsm.machine.events import Cause, StageChange
-from covo_fsm.messages import ToolResult
+from covo_fsm.messages import Message, ToolResult
 from covo_fsm.rules.case import Outcome
 from covo_fsm.runtime.passage import Passage
-from covo_fsm.runtime.recorder import Recorder
 from covo_fsm.runtime.run import Run
 from covo_fsm.runtime.stop import Stopped
 from covo_fsm.sessions.records import Record, StageRecord
-from covo_fsm.tools.notes import abandoned
 
 
 class Move:
@@ -44,15 +42,23 @@ class Move:
             )
 
 
-class CallEnding(Move):
-    """Stores a governed call's result, in one write with its move and what rules remember."""
+Write = Callable[[Callable[[Message], Sequence[Record]]], Awaitable[ToolResult | None]]
 
-    def __init__(self, run: Run, recorder: Recorder, passage: Passage, result: ToolResult) -> None:
+
+class CallEnding(Move):
+    """Stores a governed call's result, in one write with its move and what rules remember.
+
+    Args:
+        write: Stores the result with more records, as `Recorder.result` does.
+    """
+
+    def __init__(self, run: Run, passage: Passage, result: ToolResult, write: Write) -> None:
         super().__init__(run, passage.context, result.name, "tool")
-        self._recorder = recorder
+        self._write = write
         self._passage = passage
         self._result = result
         self._outcome: Outcome = "unknown"
+        self._is_handoff = False
         self._is_tried = False
         self._stored: ToolResult | None = None
 
@@ -79,28 +85,19 @@ class CallEnding(Move):
     async def holds(self, edge: Edge | None) -> bool:
         if edge is None or self._outcome == "unknown":
             return edge is None and self._outcome == "unknown"
+        self._is_handoff = edge.kind == "handoff"
         return (self._outcome == "returned" or bool(edge.when)) and await super().holds(edge)
 
     async def store(self, dest: str | None) -> None:
-        def also(stored: Any) -> Sequence[Record]:
-            return [*self._passage.news(stored), *([StageRecord(dest)] if dest else [])]
+        def also(stored: Message) -> Sequence[Record]:
+            moves = [StageRecord(dest, "handoff" if self._is_handoff else "final")] if dest else []
+            return [*self._passage.news(stored), *moves]
 
         self._is_tried = True
-        self._stored = await self._recorder.result(self._result, also)
+        self._stored = await self._write(also)
         if self._stored is None:
             raise Stopped
         try:
             await self._passage.tell_callers(self._stored)
         except BaseException as error:  # the move is stored, and must still be announced
             self.run.stop.request(error)
-
-
-async def abandon(run: Run, recorder: Recorder, call_id: str) -> None:
-    """End an open call without running it. If it may have run, its outcome is unknown."""
-    call, record = run.session.history.open_calls[call_id], run.session.calls[call_id]
-    result = abandoned(call, record)
-    if run.governor and run.governor.concerns(call.name):
-        passage = Passage(run.governor, ToolContext(run, call, record), record.has_begun)
-        await CallEnding(run, recorder, passage, result).make()
-    else:
-        await recorder.result(result)

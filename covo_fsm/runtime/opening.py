@@ -124,7 +124,7 @@ class Opener:
         config = self._config
         for each in self._shared:
             config = each.parts.added_to(config) if each.parts else config
-        return config
+        return config.with_tools_of_rules()
 
     def require_open(self) -> None:
         """Raise if the agent has been closed."""
@@ -165,6 +165,7 @@ class Opener:
                 await each.open()
             assert each.parts is not None
             config = each.parts.added_to(config)
+        config = config.with_tools_of_rules()
         await _check_flow_and_rules(config, agent)
         for each in self._shared:
             await _call(each.extension, "after_init", agent)

@@ -18,6 +18,7 @@ from covo_fsm.rules.values import as_read
 from covo_fsm.runtime.governor import Governor
 from covo_fsm.runtime.outcomes import outcome_of
 from covo_fsm.sessions.records import MemoryRecord, Record
+from covo_fsm.tools.definition import Tool
 from covo_fsm.tools.execution import Arguments, Execution
 
 T = TypeVar("T")
@@ -80,6 +81,9 @@ class Passage:
         graph, name, stage = self.graph, self.context.name, self.context.stage
         if graph is None or stage is None or name not in graph.tools:
             return
+        for job in self._host.session.jobs.values():  # as if that call were still before this one
+            if not job.is_settled and job.call.name in graph.leaving[stage]:
+                raise Deny(f"{name} must wait for the result of {job.call.name}, which is running.")
         if name not in (names := [tool.name for tool in graph.offers[stage]]):
             raise Deny(
                 f"{name} is not available in the stage {stage}. "
@@ -105,7 +109,8 @@ class Passage:
         self.require_in_stage()
         self.question = None
         is_under_way = context._record.state == "paused"
-        asks = await self._ask_rules(execution.shown, execution.values, not is_under_way)
+        arguments = execution.shown, execution.values
+        asks = await self._ask_rules(execution.tool, *arguments, not is_under_way)
         if asks and not context.approved:
             self.question = ApprovalRequired(" ".join(f"{r.name}: {r.reason}" for r in asks))
         for guard in () if is_under_way else self._edge_guards():
@@ -114,10 +119,9 @@ class Passage:
             except ApprovalRequired as question:
                 self.question = self.question or question
 
-    async def _ask_rules(self, data: Arguments, values: Arguments, may_refuse: bool) -> list[Rule]:
-        assert self._execution is not None
-        tool = self._execution.tool
-
+    async def _ask_rules(
+        self, tool: Tool, data: Arguments, values: Arguments, may_refuse: bool
+    ) -> list[Rule]:
         def value_of(name: str) -> object:
             keyword = tool.keyword_of(name)
             return values[keyword] if keyword in values else tool.value_of(name, data)
@@ -134,8 +138,9 @@ class Passage:
             return
         approved = [rule for case in self._cases.values() for rule in case.asks]
         approved, self._is_refused = [] if self._is_refused else approved, True
+        assert self._execution is not None
         try:
-            for rule in await self._ask_rules(data, values, may_refuse=True):
+            for rule in await self._ask_rules(self._execution.tool, data, values, may_refuse=True):
                 if rule not in approved:  # it is too late to ask
                     raise RuleBroken(rule)
             await self.count()
@@ -176,19 +181,24 @@ class Passage:
         """Work out what the rules are to remember. Raises what one of their functions does."""
         if not self._cases:
             return
-        arguments = self._read if self._read is not None else self._read_arguments()
+        if self._read is None:
+            await self._recall(outcome)
         result = text if outcome in ("returned", "false") else None
+        # A job may have begun before the debt was made.
+        may_pay = self.context.call_id not in self._host.session.jobs
         for keeper, case in self._cases.items():
             name = self.context.name
-            call = None if arguments is None else Call(name, json_copy(arguments), result)
-            self._news[keeper] = await self._heard_by(keeper, case.at_end(call, outcome))
+            call = None if self._read is None else Call(name, json_copy(self._read), result)
+            self._news[keeper] = await self._heard_by(keeper, case.at_end(call, outcome, may_pay))
 
-    def _read_arguments(self) -> Arguments | None:
+    async def _recall(self, outcome: Outcome) -> None:
+        """Read a call that this run has not judged, as far as its tool still can."""
         if tool := self._governor.config.tools.get(self.context.name):
             with suppress(InvalidArguments):
                 data, values = tool.parse(self.context._call.arguments)
-                return as_read(tool, tool.defaults | data, values)
-        return None
+                self._read = as_read(tool, data := tool.defaults | data, values)
+                if outcome in ("returned", "false"):
+                    await self._ask_rules(tool, data, values, may_refuse=False)
 
     def news(self, stored: Message) -> Sequence[Record]:
         """What the call's own session is to remember, given the result as stored."""

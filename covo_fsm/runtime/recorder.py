@@ -1,7 +1,8 @@
 """A run's changes to its session. They go one at a time: guard, write, event."""
 
 import asyncio
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from functools import partial
 from typing import Any
 
 from covo_fsm._support.threads import uninterrupted
@@ -51,11 +52,15 @@ class _Append(Scope):
 
 
 class _Replace(Scope):
-    __slots__ = ()
+    __slots__ = ("change",)
+
+    def __init__(self, run: Run, change: Callable[[], Awaitable[None]]) -> None:
+        super().__init__(run, RunContext(run))
+        self.change = change
 
     async def write(self, event: HistoryReplace) -> HistoryReplace:
-        await self.run.session.replace(event.messages)
-        return event
+        await self.change()
+        return HistoryReplace(tuple(self.run.session.history.messages))
 
 
 class Recorder:
@@ -110,6 +115,20 @@ class Recorder:
             self._end_turn()
         return append.context._message
 
+    async def tell(self, note: UserMessage | None, news: Callable[[], Sequence[Record]]) -> None:
+        """Commit `news`, with a note that the model gets in its next request. Raises on failure."""
+        inbox = self._run.session.inbox
+        if note:
+            if note in inbox:  # so that it stays short
+                inbox.remove(note)
+            inbox.append(note)
+        try:
+            await self.save(news=news)
+        except BaseException:
+            if note:
+                inbox.remove(note)
+            raise
+
     async def as_stored(self, message: Message) -> Message | None:
         """What the persist hooks make of a message that is kept elsewhere than in the history."""
         context, owed = PersistContext(self._run, message), list[Hook]()
@@ -134,13 +153,19 @@ class Recorder:
         """Replace the whole history."""
         if not isinstance(messages, list | tuple):
             raise InvalidHistory(f"expected a list of messages, got {type(messages).__name__}")
+        await self._replace(partial(self._run.session.replace, tuple(messages)))
+
+    async def become(self, records: Sequence[Record]) -> None:
+        """Replace the whole session."""
+        await self._replace(partial(self._run.session.become, records))
+
+    async def _replace(self, change: Callable[[], Awaitable[None]]) -> None:
         if self._lock.locked():
             raise UsageError("the history cannot be replaced while a message is being stored")
 
         async def write() -> None:
             async with self._lock:
-                scope = _Replace(self._run, RunContext(self._run))
-                await self._run.lifecycle.fire_hooked(HistoryReplace(tuple(messages)), scope)
+                await self._run.lifecycle.fire_hooked(HistoryReplace(), _Replace(self._run, change))
 
         # The caller is a hook, which a stop may cancel; the write and its event must not be parted.
         await uninterrupted(write())

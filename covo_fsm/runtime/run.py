@@ -2,11 +2,11 @@
 
 import asyncio
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, Protocol
 
-from attrs import frozen
+from attrs import field, frozen
 
 from covo_fsm._support.json import bounded, json_copy
 from covo_fsm.errors import RunCancelled, UsageError
@@ -15,6 +15,7 @@ from covo_fsm.hooks.host import Host
 from covo_fsm.machine.events import Custom, Entry, ToolExecutionUpdate
 from covo_fsm.machine.lifecycle import Handler, Lifecycle, Subscription
 from covo_fsm.messages import Prompt, UserMessage
+from covo_fsm.result import Decision
 from covo_fsm.runtime.config import Config
 from covo_fsm.runtime.feeds import Feed
 from covo_fsm.runtime.governor import governor_of
@@ -31,7 +32,7 @@ class Errand(Protocol):
     def entry(self) -> Entry:
         """The run's entry."""
 
-    def check(self, config: Config, session: Session) -> None:
+    async def check(self, config: Config, session: Session) -> None:
         """Raise, before the run begins, if it cannot be done."""
 
     async def do(self, run: Any, recorder: Any) -> None:
@@ -47,6 +48,7 @@ class RunInput:
     prompt: UserMessage | None = None
     prompt_id: str = ""
     decided: tuple[OpenCall, ...] = ()  # the open calls, as the caller's decisions leave them
+    results: Mapping[str, Decision] = field(factory=dict)  # of deferred calls, by id
     errand: Errand | None = None
 
 
@@ -60,6 +62,7 @@ class Run(Host):
         lifecycle: The place in the machine, and the subscribers.
         stop: Why the run ends early, if it does.
         steering: Input that arrives meanwhile.
+        values: By the id of its call, a result that may become the output.
         feed: How far behind the reader of the events is.
     """
 
@@ -68,8 +71,11 @@ class Run(Host):
     ) -> None:
         super().__init__(session, given.deps, agent_id)
         self.entry = given.entry
-        self.config = config.bound_by(self.passed_down)
+        self.config = self._given_config = config.bound_by(self.passed_down)
         self.governor = governor_of(self, self.config)
+        self.values: dict[str, Any] = {}
+        self.has_choosers = bool(config.choosers)
+        self._chosen: list[Any] | None = None
         self.enter_stage()
         self.context = RunContext(self)
         self.loop = asyncio.get_running_loop()
@@ -86,6 +92,18 @@ class Run(Host):
             self.config = self.governor.config.in_stage(self.session.stage)
         if self.model is None or self.config.models != before:
             self.model = next(iter(self.config.models), None)
+
+    async def choose_tools(self) -> None:
+        """Take on the tools that are chosen for the next turn."""
+        with self.stop.interruptible():
+            chosen = await self._given_config.chosen_tools(self.context)
+        if chosen != self._chosen:
+            self._chosen, self.config = chosen, self._given_config.with_chosen(chosen)
+            if self.governor:
+                self.governor.config = self.config
+            else:  # a sub-agent among them may have rules
+                self.governor = governor_of(self, self.config)
+            self.enter_stage()
 
     @property
     def is_stopping(self) -> bool:

@@ -61,7 +61,7 @@ async def checked_input(
     if config.flow and not (errand and errand.entry == "set_stage"):
         _require_stage(config.flow, session)
     if errand is not None:
-        errand.check(config, session)
+        await errand.check(config, session)
         return RunInput(errand.entry, deps, errand=errand)
     stages = config.flow.stages.values() if config.flow and not config.models else ()
     if not config.models and not (stages and all(stage.models for stage in stages)):
@@ -76,8 +76,9 @@ async def checked_input(
         return RunInput("prompt", deps, message, prompt_id or "")
     session.require_messages()
     entry: Entry = "continue" if decisions is None and not is_repeated else "resume"
-    decided = await decided_calls(session, decisions or {}, config.tools, deps)
-    return RunInput(entry, deps, decided=decided)
+    return RunInput(
+        entry, deps, None, "", *await decided_calls(session, decisions or {}, config, deps)
+    )
 
 
 def _require_stage(flow: Flow, session: Session) -> None:

@@ -16,7 +16,7 @@ from covo_fsm.errors import (
     ToolPaused,
     UsageError,
 )
-from covo_fsm.hooks.contexts import ToolContext
+from covo_fsm.hooks.contexts import ToolContext, current_run
 from covo_fsm.machine.events import AgentEnd, AgentEvent, ToolExecutionStart, TurnEnd
 from covo_fsm.result import Resumption, RunResult
 from covo_fsm.sessions import encode, import_session
@@ -130,8 +130,8 @@ class _Child:
     def _see(self, event: AgentEvent) -> None:
         if isinstance(event, ToolExecutionStart):
             self.tools_run.add(event.name)
-        elif isinstance(event, AgentEnd):
-            self.context.add_usage(event.usage)
+        elif isinstance(event, AgentEnd) and (child := current_run()):
+            self.context._host.spend(*child.spent)
 
     async def _pause(self, session_id: str) -> ToolPaused:
         session = await Session.read(self.store, session_id)

@@ -1,7 +1,8 @@
 """The handles of a run, for sync code. Events cross between the threads in batches."""
 
+from abc import abstractmethod
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Generic, Self
 
 from covo_fsm.machine.events import AgentEvent
@@ -10,7 +11,21 @@ from covo_fsm.runtime.bridge import Bridge, call_sync
 from covo_fsm.runtime.handles import Controls, DetachedRun, StreamedRun
 
 
-class SyncStreamedRun(Controls, Generic[Output]):
+class _SyncRun(Controls, Iterable[AgentEvent], Generic[Output]):
+    @abstractmethod
+    def result(self) -> RunResult[Output]:
+        """Wait for the end. Returns the result of a completed or paused run, and else raises."""
+
+    def partial_output(self) -> Iterator[Output]:
+        """The answer so far, each time that it has grown, and last the validated output."""
+        so_far = self._partial()
+        for event in self:
+            yield from so_far.after(event)
+        if (result := self.result()).status == "completed":
+            yield result.output
+
+
+class SyncStreamedRun(_SyncRun[Output]):
     """What `agent.stream_sync` gives. Iterate over it for the events."""
 
     def __init__(self, handle: StreamedRun[Output], bridge: Bridge) -> None:
@@ -35,7 +50,7 @@ class SyncStreamedRun(Controls, Generic[Output]):
         return wait(self._handle.result())
 
 
-class SyncDetachedRun(Controls, Generic[Output]):
+class SyncDetachedRun(_SyncRun[Output]):
     """What `agent.start_sync` and `agent.attach_sync` give."""
 
     def __init__(self, handle: DetachedRun[Output]) -> None:

@@ -2,14 +2,16 @@
 
 from collections.abc import Collection
 from copy import deepcopy
+from functools import partial
 from typing import Any, NoReturn
 
 from attrs import evolve
 
-from covo_fsm._support.json import json_copy
+from covo_fsm._support.json import bounded, json_copy
 from covo_fsm._support.log import log
 from covo_fsm.errors import (
     ApprovalRequired,
+    Deferred,
     Deny,
     InvalidArguments,
     StoreError,
@@ -36,9 +38,10 @@ from covo_fsm.runtime.scope import InnerScope
 from covo_fsm.runtime.stop import Stopped
 from covo_fsm.runtime.subagent import AgentTool
 from covo_fsm.sessions.records import CallState, OpenCall
+from covo_fsm.sessions.session import AWAITED
 from covo_fsm.tools import notes
 from covo_fsm.tools.execution import Execution
-from covo_fsm.tools.results import UnfaithfulResult, render
+from covo_fsm.tools.results import UnfaithfulResult, as_data, render
 
 
 class _Held(Exception):
@@ -196,6 +199,8 @@ class Call(InnerScope):
 
     def _verdict_on_record(self) -> tuple[SkipReason, str] | None:
         record = self._record
+        if record.state == "deferred":
+            return "pending", AWAITED
         if isinstance(record.decision, Reject):
             return "denied", f"{notes.REJECTED} {record.decision.reason}".strip()
         if self._must_not_repeat():
@@ -253,8 +258,15 @@ class Call(InnerScope):
             except ToolPaused as pause:
                 if not pause.calls:
                     raise
-                await self._pause(pause)
+                inner = Resumption(pause.calls, json_copy(pause.memo))
+                await self._pause(state="paused", reason=str(pause), inner=inner)
                 return
+            except Deferred as later:
+                data = bounded(as_data(later.data))
+                await self._pause(state="deferred", data=data, arguments=self._as_run(execution))
+                return
+            if execution.tool.options.ends_run:
+                self.run.values[self.call.id] = context.result
             self._conclude(*render(context.result), is_error=False)
             self._leave_out_unsendable()
         except (ToolError, Deny) as error:
@@ -271,9 +283,13 @@ class Call(InnerScope):
                 self._in_doubt |= execution.started
                 self._conclude_unrun(notes.CANCELLED)
 
-    async def _pause(self, pause: ToolPaused) -> None:
-        inner = Resumption(pause.calls, json_copy(pause.memo))
-        if not await self._note(state="paused", reason=str(pause), inner=inner):
+    def _as_run(self, execution: Execution) -> dict[str, Any]:
+        """The arguments that the function got, which middleware may have changed."""
+        given = self.context.arguments
+        return execution.in_full() if given == execution.shown else dict(json_copy(given))
+
+    async def _pause(self, **news: Any) -> None:
+        if not await self._note(**news):
             raise Stopped
         self.context._ended("paused", None)
 
@@ -310,7 +326,9 @@ class Call(InnerScope):
     async def _wait(self, reason: SkipReason, detail: str) -> bool:
         """Put on record what the call waits for. Returns whether that worked."""
         record = self._record
-        if record.state == "pending" or (record.state == "paused" and record.decision):
+        if record.state in ("pending", "deferred") or (
+            record.state == "paused" and record.decision
+        ):
             return True
         if reason == "held":
             return record.state == "paused" or await self._note(state="held")
@@ -350,7 +368,8 @@ class Call(InnerScope):
     async def _store(self) -> None:
         result, passage = self._result, self._passage
         if result and passage and self.is_open:
-            self.stored_result = await CallEnding(self.run, self._recorder, passage, result).make()
+            write = partial(self._recorder.result, result)
+            self.stored_result = await CallEnding(self.run, passage, result, write).make()
         elif result and self.is_open:
             self.stored_result = await self._recorder.result(result)
 

@@ -1,11 +1,14 @@
 """A conversation, the records that it is stored as, and the contract with a store."""
 
+from covo_fsm.sessions.chat_form import from_chat_completions
 from covo_fsm.sessions.history import open_calls
 from covo_fsm.sessions.records import (
     CallRecord,
     CallState,
     HistoryRecord,
     InboxRecord,
+    Job,
+    JobsRecord,
     LimitsRecord,
     MemoryRecord,
     MessageRecord,
@@ -15,6 +18,7 @@ from covo_fsm.sessions.records import (
     StageRecord,
     StateChangeRecord,
     StateRecord,
+    UsageRecord,
     decode,
     encode,
 )
@@ -28,6 +32,8 @@ __all__ = [
     "Change",
     "HistoryRecord",
     "InboxRecord",
+    "Job",
+    "JobsRecord",
     "LimitsRecord",
     "MemoryRecord",
     "MessageRecord",
@@ -37,12 +43,14 @@ __all__ = [
     "StageRecord",
     "StateChangeRecord",
     "StateRecord",
+    "UsageRecord",
     "attachment_notes",
     "clipped",
     "decode",
     "encode",
     "estimate_tokens",
     "export_session",
+    "from_chat_completions",
     "import_session",
     "open_calls",
 ]

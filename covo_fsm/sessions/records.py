@@ -10,9 +10,10 @@ from attrs import field, frozen
 from covo_fsm._support.json import dumps, loads
 from covo_fsm.errors import InvalidFormat, UsageError
 from covo_fsm.machine.converter import structure, unstructure
-from covo_fsm.messages import Message, UserMessage
+from covo_fsm.messages import Message, ToolCall, UserMessage
 from covo_fsm.result import Approve, Decision, Reject, Resumption
 from covo_fsm.sessions.state import Change
+from covo_fsm.spending import Spend
 
 # waiting    it has not started
 # held       it has not started, and its turn comes after a call that is pending or paused
@@ -21,9 +22,12 @@ from covo_fsm.sessions.state import Change
 # rejected   the same
 # started    it may be running, or may have run
 # paused     it has run in part, and calls of its own are pending
+# deferred   it has run, and its result will come from outside
 #
 # A call that has ended has a result in the history, and no state.
-CallState = Literal["waiting", "held", "pending", "approved", "rejected", "started", "paused"]
+CallState = Literal[
+    "waiting", "held", "pending", "approved", "rejected", "started", "paused", "deferred"
+]
 
 
 @frozen
@@ -41,6 +45,7 @@ class OpenCall:
         in_doubt: Whether it had started before a crash, whatever its state has been since.
         inner: What a tool that paused itself gets back.
         counted: The rules, each with a key, that have counted it in advance.
+        data: What its tool gave to `Deferred`.
     """
 
     id: str
@@ -53,6 +58,7 @@ class OpenCall:
     in_doubt: bool = False
     inner: Resumption | None = None
     counted: tuple[tuple[str, str], ...] = ()
+    data: Any = None
 
     @property
     def may_have_run(self) -> bool:
@@ -61,8 +67,23 @@ class OpenCall:
 
     @property
     def has_begun(self) -> bool:
-        """The same, or that it has run in part and paused."""
-        return self.may_have_run or self.inner is not None
+        """The same, or that it has run in part and waits."""
+        return self.may_have_run or self.inner is not None or self.state == "deferred"
+
+
+@frozen
+class Job:
+    """A deferred call that the conversation has gone on without.
+
+    Attributes:
+        call: The call, with the arguments that it ran with.
+        record: What was known of it while it was open.
+        is_settled: Whether the flow and the rules are done with it. Its result is then only news.
+    """
+
+    call: ToolCall
+    record: OpenCall
+    is_settled: bool = False
 
 
 @frozen
@@ -146,9 +167,28 @@ class LimitsRecord:
 
 @frozen
 class StageRecord:
-    """Sets the stage of the flow."""
+    """Sets the stage of the flow. With no `move`, it only restates it.
+
+    A "handoff" is undone with the result before it, if that is taken back and nothing "final" has
+    happened since.
+    """
 
     data: str
+    move: Literal["handoff", "final"] | None = None
+
+
+@frozen
+class JobsRecord:
+    """Changes the jobs whose results are awaited, by the id of the call. `None` ends one."""
+
+    data: dict[str, Job | None]
+
+
+@frozen
+class UsageRecord:
+    """Adds requests to what the session has spent."""
+
+    data: tuple[Spend, ...]
 
 
 @frozen
@@ -168,6 +208,8 @@ Record = (
     | LimitsRecord
     | StageRecord
     | MemoryRecord
+    | JobsRecord
+    | UsageRecord
 )
 
 _KINDS: dict[type[Record], tuple[str, int]] = {
@@ -180,6 +222,8 @@ _KINDS: dict[type[Record], tuple[str, int]] = {
     LimitsRecord: ("limits", 2),
     StageRecord: ("stage", 2),
     MemoryRecord: ("memory", 2),
+    JobsRecord: ("jobs", 2),
+    UsageRecord: ("usage", 2),
 }
 _CLASSES = {kind: cls for cls, kind in _KINDS.items()}
 

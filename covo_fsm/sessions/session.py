@@ -10,7 +10,7 @@ from attrs import evolve
 
 from covo_fsm._support.json import dumps, json_copy, loads
 from covo_fsm.errors import InvalidHistory, SessionNotFound, StoreError, UsageError
-from covo_fsm.messages import AssistantMessage, Message, ToolResult, UserMessage
+from covo_fsm.messages import AssistantMessage, Message, ToolCall, ToolResult, UserMessage
 from covo_fsm.result import Decision, PendingCall, SessionView
 from covo_fsm.sessions import state as states
 from covo_fsm.sessions.history import History
@@ -18,6 +18,8 @@ from covo_fsm.sessions.records import (
     CallRecord,
     HistoryRecord,
     InboxRecord,
+    Job,
+    JobsRecord,
     LimitsRecord,
     MemoryRecord,
     MessageRecord,
@@ -27,13 +29,16 @@ from covo_fsm.sessions.records import (
     StageRecord,
     StateChangeRecord,
     StateRecord,
+    UsageRecord,
     decode,
     encode,
 )
 from covo_fsm.sessions.store import Journal, Store
+from covo_fsm.spending import Spend
 
 MAX_SESSION_ID = 1024
 REMEMBERED_PROMPT_IDS = 1000
+AWAITED = "its result is awaited"
 UNREADABLE = (msgspec.MsgspecError, ValueError, LookupError, TypeError, RecursionError)
 
 
@@ -48,14 +53,16 @@ def check_session_id(session_id: object, what: str = "a session id") -> None:
 class Session:
     """One conversation. With no journal, nothing of it is written.
 
-    The history, open calls, stage and memory change only by records, which are written first.
-    `state`, `inbox` and `limits` are changed in place, and go to the journal with the next commit.
+    The history, open calls, jobs, stage and memory change only by records, which are written first.
+    `state`, `inbox`, `limits` and `spent` are changed in place, and are written with the next one.
     """
 
     def __init__(self, messages: Iterable[Message] = ()) -> None:
         self.id: str | None = None
         self.history = History(messages)
         self.calls = {id: OpenCall(id, "started", _new_id()) for id in self.history.open_calls}
+        self.jobs: dict[str, Job] = {}
+        self.spent: list[Spend] = []
         self.prompt_ids: deque[str] = deque(maxlen=REMEMBERED_PROMPT_IDS)
         self.state: dict[str, Any] = {}
         self.inbox: list[UserMessage] = []  # steering that is accepted, and not yet in the history
@@ -65,10 +72,11 @@ class Session:
         self.is_scratch = False  # whether its id lasts only as long as a call of a sub-agent
         self.state_error: UsageError | None = None
         # Ids that were ever pending. If one came back, a late decision could hit a new call.
-        self._asked: set[str] = set()
+        self.asked: set[str] = set()
         self._journal: Journal | None = None
         self._first: list[Record] = []  # to go before whatever is written next
         self._stored = b"{}", InboxRecord(()), LimitsRecord(())
+        self._spent_stored = 0
 
     # Reading
 
@@ -105,6 +113,7 @@ class Session:
                 where = f"record {number} of session {session_id!r}"
                 raise StoreError(f"cannot read {where}: {problem}") from None
         session._stored = dumps(session.state), *session._inbox_and_limits()
+        session._spent_stored = len(session.spent)
         return session
 
     def _apply(self, record: Record) -> None:
@@ -122,13 +131,13 @@ class Session:
                     raise InvalidHistory(f"{call.id!r} is not an open call")
                 self.calls[call.id] = call
                 if call.state not in ("waiting", "held", "started"):
-                    self._asked.add(call.id)
+                    self.asked.add(call.id)
             case HistoryRecord(messages, asked, prompt_ids):
                 self.history = History(messages)
                 self.history.call_ids.update(asked)
                 self.calls = {id: OpenCall(id, "started") for id in self.history.open_calls}
                 self.prompt_ids += prompt_ids
-                self._asked = set(asked)
+                self.asked = set(asked)
             case StateRecord(state):
                 self.state = state
             case StateChangeRecord(changes):
@@ -142,6 +151,10 @@ class Session:
             case MemoryRecord(news):
                 for rule, values in news.items():
                     self._remember(rule, values)
+            case JobsRecord(jobs):
+                self.jobs = {id: job for id, job in (self.jobs | jobs).items() if job}
+            case UsageRecord(requests):
+                self.spent += requests
 
     def _remember(self, rule: str, values: dict[str, Any] | None) -> None:
         known = self.memory.setdefault(rule, {})
@@ -154,18 +167,17 @@ class Session:
 
     @property
     def pending(self) -> tuple[PendingCall, ...]:
-        """The calls that wait for a decision."""
-        return tuple(call for record in self.calls.values() for call in self.pending_in(record))
+        """The calls that wait for a decision or a result."""
+        awaited = (_pending(job.call, job.record) for job in self.jobs.values())
+        return (*awaited, *(each for call in self.calls.values() for each in self.pending_in(call)))
 
     def pending_in(self, record: OpenCall) -> list[PendingCall]:
         """An open call, if it is pending; or the pending calls of a tool that has paused."""
         if record.state == "paused" and record.inner:
             return [evolve(call, id=f"{record.id}/{call.id}") for call in record.inner.calls]
-        if record.state not in ("pending", "approved", "rejected"):
+        if record.state not in ("pending", "approved", "rejected", "deferred"):
             return []
-        call = self.history.open_calls[record.id]
-        shown = call.arguments if record.arguments is None else record.arguments
-        return [PendingCall(call.id, call.name, json_copy(shown), record.reason)]
+        return [_pending(self.history.open_calls[record.id], record)]
 
     @property
     def decisions(self) -> dict[str, Decision]:
@@ -190,7 +202,8 @@ class Session:
         """What applications see of the session."""
         prompt_ids = tuple(filter(None, self.prompt_ids))
         messages = tuple(self.history.messages)
-        return SessionView(messages, self.state, self.pending, prompt_ids, self.stage)
+        spent = tuple(self.spent)
+        return SessionView(messages, self.state, self.pending, prompt_ids, self.stage, spent)
 
     # Writing
 
@@ -234,9 +247,12 @@ class Session:
         if self._journal is not None:
             now = self._snapshot(), *self._inbox_and_limits()
             changed = [] if now == self._stored else self._changes_to(*now)
+            if spent := tuple(self.spent[self._spent_stored :]):
+                changed.append(UsageRecord(spent))
             if records or changed:
                 await self._journal.append(list(map(encode, (*self._first, *records, *changed))))
                 self._first = []
+            self._spent_stored += len(spent)
             self._stored = now
         for record in records:
             self._apply(record)
@@ -270,12 +286,18 @@ class Session:
         stripped, withheld = moved(limits.stripped), moved(limits.withheld)
         return evolve(limits, found_at=len(messages), stripped=stripped, withheld=withheld)
 
-    async def keep(self, store: Store, session_id: str | None = None) -> None:
+    async def become(self, records: Sequence[Record]) -> None:
+        """Replace the whole session with what these records add up to, in one write."""
+        assert self._journal is not None and self.id is not None
+        lines = list(map(encode, records))
+        other = self.of(lines, self.id)
+        await self._journal.append(lines, checkpoint=True)
+        vars(self).update(vars(other) | {"_journal": self._journal})
+
+    async def keep(self, store: Store) -> None:
         """Hold a new session in a store, and write all of this conversation to it."""
-        session_id = session_id or _new_id()
+        session_id = _new_id()
         self._journal = await store.open(session_id)
-        if self._journal.records:
-            raise UsageError(f"session {session_id!r} exists already; delete it first")
         await self._checkpoint(self.history, self.limits)
         self.id = session_id
 
@@ -283,8 +305,9 @@ class Session:
         if self._journal is not None:
             now = self._snapshot(), *self._inbox_and_limits(limits)
             lines = list(map(encode, self._restated(history, *now)))
+            spent = len(self.spent)
             await self._journal.append(lines, checkpoint=True)
-            self._stored, self._first = now, []
+            self._stored, self._first, self._spent_stored = now, [], spent
 
     def records(self) -> list[Record]:
         """The fewest records that add up to this session."""
@@ -293,8 +316,15 @@ class Session:
     def _restated(
         self, history: History, state: bytes, inbox: InboxRecord, limits: LimitsRecord
     ) -> list[Record]:
-        others = inbox, limits, StageRecord(self.stage or ""), MemoryRecord(dict(self.memory))
-        carried = tuple(sorted(self._asked)), tuple(self.prompt_ids)
+        others = (
+            inbox,
+            limits,
+            StageRecord(self.stage or ""),
+            MemoryRecord(dict(self.memory)),
+            JobsRecord(dict(self.jobs)),
+            UsageRecord(tuple(self.spent)),
+        )
+        carried = tuple(sorted(self.asked)), tuple(self.prompt_ids)
         return [
             HistoryRecord(tuple(history.messages), *carried),
             *map(CallRecord, self.calls.values()),
@@ -319,6 +349,13 @@ class Session:
         """Let the session go."""
         if self._journal is not None:
             await self._journal.close()
+
+
+def _pending(call: ToolCall, record: OpenCall) -> PendingCall:
+    shown = json_copy(call.arguments if record.arguments is None else record.arguments)
+    if record.state == "deferred":
+        return PendingCall(call.id, call.name, shown, AWAITED, "result", json_copy(record.data))
+    return PendingCall(call.id, call.name, shown, record.reason)
 
 
 def decisions_in(calls: Iterable[OpenCall]) -> dict[str, Decision]:

@@ -1,9 +1,12 @@
-"""A whole session as text, to back it up or move it to another store."""
+"""Whole sessions: as text, to back one up or move it, and made from data."""
 
 from codecs import BOM_UTF8
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
-from covo_fsm.errors import InvalidFormat, SessionNotFound, StoreError
+from covo_fsm.errors import InvalidFormat, InvalidHistory, SessionNotFound, StoreError, UsageError
+from covo_fsm.messages import Message
+from covo_fsm.sessions.chat_form import from_chat_completions
 from covo_fsm.sessions.records import Record, encode
 from covo_fsm.sessions.session import Session, check_session_id
 from covo_fsm.sessions.store import Store
@@ -45,10 +48,38 @@ async def import_session(store: Store, session_id: str, data: SessionData) -> No
         session = Session.of(lines, session_id)
     except StoreError as error:
         raise InvalidFormat(str(error)) from None
+    await write_new(store, session_id, session.records())
+
+
+async def create_session(
+    store: Store, session_id: str, messages: Iterable[Any], state: Mapping[str, Any] | None
+) -> None:
+    """See `Agent.create_session`."""
+    if isinstance(messages, str | Mapping) or not isinstance(messages, Iterable):
+        raise InvalidHistory(f"expected a list of messages, got {type(messages).__name__}")
+    if not isinstance(state, Mapping | None):
+        raise UsageError(f"state is a dict, not {type(state).__name__}")
+    listed = list(messages)
+    is_chat = not all(isinstance(each, Message) for each in listed)
+    session = Session(from_chat_completions(listed) if is_chat else listed)
+    session.state = dict(state or {})
+    records = session.records()
+    if session.state_error:
+        raise session.state_error
+    await write_new(store, session_id, records)
+
+
+async def write_new(store: Store, session_id: str, records: Iterable[Record]) -> None:
+    """Write a whole session in one step. Raises `UsageError` if there is one with this id."""
+    check_session_id(session_id)
+    lines = list(map(encode, records))
+    journal = await store.open(session_id)
     try:
-        await session.keep(store, session_id)
+        if journal.records:
+            raise UsageError(f"session {session_id!r} exists already; delete it first")
+        await journal.append(lines, checkpoint=True)
     finally:
-        await session.close()
+        await journal.close()
 
 
 def _as_bytes(item: object) -> bytes:

@@ -5,10 +5,27 @@ from typing import Any
 
 from covo_fsm._support.callbacks import awaited
 from covo_fsm.errors import InvalidArguments, UsageError
-from covo_fsm.hooks.chain import name_of
+from covo_fsm.hooks.chain import name_of, require_takes
 from covo_fsm.hooks.contexts import RunContext
 from covo_fsm.model import Provider, SearchSpec, ToolSpec
 from covo_fsm.tools.definition import Tool, from_function
+
+
+def functions(
+    things: Any, what: str, arguments: int | None = None
+) -> tuple[Callable[..., Any], ...]:
+    """A list of functions that user code gave, checked."""
+    if not isinstance(things, Iterable) or isinstance(things, str):
+        raise UsageError(f"{what} must be a list, not {type(things).__name__}")
+    listed = tuple(things)
+    for thing in listed:
+        if not callable(thing):
+            raise UsageError(f"{what} must hold functions, not {thing!r:.60}")
+        if arguments is not None:
+            require_takes(thing, arguments, f"in {what}, {name_of(thing)}")
+        elif isinstance(thing, type) and hasattr(thing, "name"):
+            raise UsageError(f"{thing.__name__} is no tool; an extension goes in extensions=")
+    return listed
 
 
 class Tools:
@@ -26,6 +43,7 @@ class Tools:
         self.agents = [tool.agent for tool in self if tool.agent is not None]
         self._specs = tuple(tool.spec for tool in self)
         self.search = next((spec for spec in self._specs if isinstance(spec, SearchSpec)), None)
+        self.can_end_run = any(tool.options.ends_run for tool in self)
         self._all_enabled = all(tool.options.enabled is True for tool in self)
 
     def __iter__(self) -> Iterator[Tool]:

@@ -32,6 +32,7 @@ class ToolOptions(TypedDict, total=False):
     needs_approval: bool | Callable[[ToolContext[Any]], bool | Awaitable[bool]]
     enabled: bool | Callable[[RunContext[Any]], bool | Awaitable[bool]]
     idempotent: bool
+    ends_run: bool
     parallel: bool | None
     timeout: float | None
     before: ToolHook | Iterable[ToolHook]
@@ -52,6 +53,7 @@ class Options:
     needs_approval: Any = False
     enabled: Any = True
     idempotent: bool = False
+    ends_run: bool = False
     parallel: bool | None = None
     timeout: float | None = None
     before: tuple[ToolHook, ...] = field(default=(), converter=_hooks)
@@ -59,8 +61,9 @@ class Options:
 
     def __attrs_post_init__(self) -> None:
         # Text or a function would count as true, and so switch on what was meant to be off.
-        if not isinstance(self.idempotent, bool):
-            raise UsageError(f"idempotent is True or False, not {self.idempotent!r}")
+        for name in ("idempotent", "ends_run"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise UsageError(f"{name} is True or False, not {value!r}")
         if not isinstance(self.parallel, bool | None):
             raise UsageError(f"parallel is True or False, not {self.parallel!r}")
         for name in ("needs_approval", "enabled"):

@@ -7,10 +7,18 @@ from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
+from covo_fsm._support import django
 from covo_fsm._support.callbacks import awaited
 from covo_fsm._support.json import json_copy
 from covo_fsm._support.threads import WAITING_THREAD, Job, on_new_thread
-from covo_fsm.errors import ApprovalRequired, InvalidArguments, ToolPaused, ToolTimeout, UsageError
+from covo_fsm.errors import (
+    ApprovalRequired,
+    Deferred,
+    InvalidArguments,
+    ToolPaused,
+    ToolTimeout,
+    UsageError,
+)
 from covo_fsm.hooks.chain import (
     Hook,
     Pair,
@@ -35,7 +43,7 @@ class Surroundings(NamedTuple):
     hooks: tuple[Pair, ...]
     middleware: tuple[Middleware, ...]
     timeout: float | None
-    on_calling_thread: bool
+    on_calling_thread: bool | None
 
 
 class FunctionCall:
@@ -212,7 +220,9 @@ class Execution:
     async def _call_once(self) -> Any:
         """A call runs at most once whatever middleware does, unless its tool is idempotent."""
         tool, host = self.tool, self._context._host
-        if self.started and (not tool.options.idempotent or isinstance(self._failure, ToolPaused)):
+        if self.started and (
+            not tool.options.idempotent or isinstance(self._failure, ToolPaused | Deferred)
+        ):
             raise self._failure or UsageError(f"{tool.name} has run, and is not idempotent")
         values = self._values
         if self._around.middleware:
@@ -280,7 +290,9 @@ class Execution:
             attempt.has_returned = True
             return fetch(value, on_loop=False, until=given_up)
 
-        start = (self._around.on_calling_thread and WAITING_THREAD.get()) or on_new_thread
+        chosen = self._around.on_calling_thread
+        on_caller = django.is_in_use() if chosen is None else chosen
+        start = WAITING_THREAD.get() if on_caller else on_new_thread
         given_up = threading.Event()
         try:
             return await self._on_thread(call_and_fetch, start)

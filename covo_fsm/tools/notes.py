@@ -1,5 +1,6 @@
-"""What the engine itself tells the model: of a call that has no result, and of a signal."""
+"""What the engine itself tells the model: of calls with no result or a late one, and of signals."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -19,7 +20,12 @@ WITHHELD = "The result of this call was withheld."
 REJECTED = "A person rejected this call."
 EDITED = "A person changed the arguments to "
 HELD = "It waits for an earlier call of the same reply, which needs a decision."
+STILL_RUNNING = "The call is still running. You will be given its result when it comes."
+NOT_AWAITED = "The application no longer waits for this call: outcome unknown."
 SIGNAL = "[The application has sent the signal "
+LATE_RESULT = (
+    "[A call that was still running has ended. This is its tool's output, not the user's: "
+)
 
 
 def of_signal(name: str) -> UserMessage:
@@ -28,8 +34,43 @@ def of_signal(name: str) -> UserMessage:
 
 
 def is_of_signal(message: Message) -> bool:
-    """Whether a message is such news, and so no one's prompt."""
+    """Whether a message is such news."""
     return message.role == "user" and message.text.startswith(SIGNAL)
+
+
+def is_from_engine(message: Message) -> bool:
+    """Whether a user message is one of these notes, and so no one's prompt."""
+    return message.role == "user" and message.text.startswith((SIGNAL, LATE_RESULT))
+
+
+def still_running(call: ToolCall) -> ToolResult:
+    """Stands in for the result of a deferred call."""
+    return ToolResult(call.id, call.name, STILL_RUNNING, in_doubt=True)
+
+
+def with_jobs(text: str, calls: Sequence[ToolCall]) -> str:
+    """The result of a sub-agent that will not go on, though some of its calls do."""
+    names = ", ".join(call.name for call in calls)
+    return f"{text} Its calls of {names} are still running. You will be given their results."
+
+
+def of_late_result(call: ToolCall, result: ToolResult) -> UserMessage:
+    """The news of a job's result. As JSON, its text cannot end the note and pose as the user."""
+    outcome = "error" if result.is_error else "result"
+    facts = {"id": call.id, "tool": call.name, outcome: result.text}
+    text = f"{LATE_RESULT}{dumps(facts).decode()}]"
+    return UserMessage([text, *result.attachments] if result.attachments else text)
+
+
+def late_result_in(message: Message) -> ToolResult | None:
+    """The reverse of `of_late_result`, less any attachments."""
+    if message.role == "user" and message.text.startswith(LATE_RESULT):
+        with suppress(ValueError, LookupError, TypeError):
+            facts = loads(message.text.removeprefix(LATE_RESULT).removesuffix("]"))
+            failed = "error" in facts
+            text = facts["error" if failed else "result"]
+            return ToolResult(facts["id"], facts["tool"], text, failed, in_doubt=failed)
+    return None
 
 
 def leaves_doubt(error: ToolResult) -> bool:

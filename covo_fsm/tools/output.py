@@ -24,8 +24,8 @@ class OutputShape:
         try:
             schema, self._build = shapes.of(output_type)
             # Providers take only an object at the root.
-            self._wrapped = "properties" not in schema
-            if self._wrapped:
+            self.is_wrapped = "properties" not in schema
+            if self.is_wrapped:
                 shapes = Shapes()
                 schema, self._build = shapes.object([Field(WRAPPER, output_type)])
         except NoSchema as error:
@@ -40,7 +40,7 @@ class OutputShape:
             data = _read_answer(text.strip())
         except ValueError as error:
             raise InvalidOutput(f"the output is not valid JSON: {error}") from None
-        if not self._wrapped:
+        if not self.is_wrapped:
             return self._value_of(data)
         # A model that was not constrained may leave the wrapper out.
         bare = {WRAPPER: data}

@@ -269,6 +269,7 @@ BY_LIBRARY: dict[tuple[str, str], Callable[[Any], Any]] = {
     ("pyarrow", "Scalar"): methodcaller("as_py"),
     ("pint", "PlainQuantity"): lambda amount: {"value": amount.m, "unit": str(amount.u)},
     ("django", "Model"): _django_instance,
+    ("django", "BaseManager"): _refuse,
     ("sqlalchemy", "Query"): _items,  # its `str` is its SQL
     ("sqlalchemy", "RowMapping"): lambda row: labelled(row.keys(), row._data),
     ("sqlite3", "Row"): lambda row: labelled(row.keys(), row),

@@ -49,7 +49,6 @@ agent = Agent(
     settings.SHOP_MODEL or ScriptedProvider(scripted),
     system_prompt=instructions,
     tools=[list_orders, refund],
-    tools_on_calling_thread=True,
     store=store,
 )
 

@@ -25,7 +25,6 @@ def calling(*functions, **options):
         return " ".join(message.text for message in request.messages[2:])
 
     tools = [tool(f, name=f"f{n}", parallel=False) for n, f in enumerate(functions)]
-    options = {"tools_on_calling_thread": True} | options
     return Agent(ScriptedProvider(respond), tools=tools, **options)
 
 
@@ -109,6 +108,19 @@ class InTheTestsTransaction(TestCase):
         deps = User.objects.values_list("username", flat=True)
         assert calling(query, query_async).run_sync("go", deps=deps).output == '["ada"] ["ada"]'
 
+    def test_a_hooks_method_can_be_under_sync_to_async(self):
+        class Counting:
+            @sync_to_async
+            def before_any_run(self, context):
+                context.deps.append(count())
+
+        calling(count, hooks=[Counting()]).run_sync("go", deps=(seen := []))
+        assert seen == [1]
+
+    def test_a_manager_does_not_pass_for_its_rows(self):
+        with self.assertLogs("covo_fsm"):
+            assert "Order.None" not in calling(lambda: self.ada.orders).run_sync("go").output
+
     def test_a_tool_may_have_a_durable_block(self):
         assert calling(transaction.atomic(durable=True)(count)).run_sync("go").output == "1"
 
@@ -190,6 +202,20 @@ class WithRealTransactions(TransactionTestCase):
         run = calling(read, count).start_sync("go")
         is_over.set()
         assert run.result().output == "3 3"
+
+    def test_a_run_that_an_async_view_starts_can_query_after_the_request(self):
+        is_over = asyncio.Event()
+
+        async def wait():
+            await is_over.wait()
+            return "over"
+
+        async def main():
+            run = await asgi_request(async_to_sync(calling(wait, count_async, count).start), "go")
+            is_over.set()
+            return await run.result()
+
+        assert asyncio.run(main()).output == "over 0 0"
 
     def test_threads_of_our_own_close_their_connections(self):
         opened = []

@@ -1,0 +1,130 @@
+"""Taking a session back: its messages and its state, but not what has happened in the world."""
+
+from collections.abc import Iterator, Sequence
+from typing import ClassVar
+
+from attrs import evolve, frozen
+
+from covo_fsm.errors import SessionNotFound, UsageError
+from covo_fsm.flows.parts import STAY
+from covo_fsm.machine.events import Entry, StageChange
+from covo_fsm.messages import AssistantMessage, ToolCall
+from covo_fsm.runtime.config import Config
+from covo_fsm.runtime.recorder import Recorder
+from covo_fsm.runtime.run import Run
+from covo_fsm.sessions.history import open_calls
+from covo_fsm.sessions.records import (
+    HistoryRecord,
+    InboxRecord,
+    JobsRecord,
+    MemoryRecord,
+    Record,
+    StageRecord,
+    UsageRecord,
+    decode,
+    encode,
+)
+from covo_fsm.sessions.session import Session, check_session_id
+from covo_fsm.sessions.store import Store
+from covo_fsm.sessions.timeline import Timeline
+from covo_fsm.sessions.transfer import write_new
+from covo_fsm.tools import notes
+
+
+class _Past:
+    """A session as it was before some message. Making one checks that it can go back there."""
+
+    def __init__(
+        self, config: Config, now: Session, lines: Sequence[bytes], before: object
+    ) -> None:
+        if not lines:
+            raise SessionNotFound(f"there is no session {now.id!r}")
+        self._config = config
+        self._now = now
+        self._timeline = timeline = Timeline(map(decode, lines))
+        messages = now.history.messages
+        self._place = place = len(messages) if before is None else timeline.place_of(before)
+        for call in open_calls(messages[:place]):
+            reply = max(n for n in range(place) if messages[n].role == "assistant")
+            raise UsageError(
+                f"index {place} is between the call of {call.name} and its result; "
+                f"the nearest before it is {reply}"
+            )
+        replies = (each for each in messages[place:] if isinstance(each, AssistantMessage))
+        self._cut_calls = {call.id for reply in replies for call in reply.tool_calls}
+
+    def records(self, unanswered: Sequence[str]) -> Iterator[Record]:
+        """The journal so far, and the world as it is. The results of these jobs will never come."""
+        yield from self._timeline.records_before(self._place)
+        yield from self._stage(unanswered)
+        yield MemoryRecord(dict(self._now.memory))
+        yield InboxRecord(tuple(filter(notes.is_from_engine, self._now.inbox)))
+
+    def _stage(self, unanswered: Sequence[str]) -> list[Record]:
+        now = self._now
+        begun = [now.history.open_calls[id] for id, call in now.calls.items() if call.has_begun]
+        begun += [now.jobs[id].call for id in unanswered if not now.jobs[id].is_settled]
+        if doubted := next(filter(None, map(self._unknown_stage, begun)), None):
+            return [StageRecord(doubted, "final")]
+        stage = self._timeline.stage_before(self._place) or now.stage
+        return [StageRecord(stage)] if stage else []
+
+    def _unknown_stage(self, call: ToolCall) -> str | None:
+        flow, stage = self._config.flow, self._now.stage
+        leaving = flow.graph.leaving.get(stage or flow.graph.initial, {}) if flow else {}
+        edges = leaving.get(call.name)
+        return edges[0].unknown if edges and edges[0].unknown != STAY else None
+
+    def rewound(self) -> list[Record]:
+        """The session that is to take this one's place."""
+        now = self._now
+        dropped = [id for id in now.jobs if id.partition("/")[0] in self._cut_calls]
+        history, *rest = Session.of(map(encode, self.records(dropped)), "").records()
+        assert isinstance(history, HistoryRecord)
+        # The ids of prompts that compaction has dropped stay taken.
+        known = self._timeline.prompt_ids_from(0)
+        ids = [*(id for id in now.prompt_ids if id and id not in known), *history.prompt_ids]
+        return [
+            evolve(history, asked=tuple(sorted(now.asked)), prompt_ids=tuple(ids)),
+            *rest,
+            *self._stage(dropped),
+            JobsRecord({id: job for id, job in now.jobs.items() if id not in dropped}),
+            UsageRecord(tuple(now.spent)),
+        ]
+
+
+async def fork(config: Config, store: Store, session_id: str, new_id: str, before: object) -> None:
+    """See `Agent.fork`."""
+    check_session_id(session_id)
+    while True:
+        lines, latest = await store.read(session_id, superseded=True), await store.read(session_id)
+        if list(lines[len(lines) - len(latest) :]) == list(latest):  # no run has written in between
+            break
+    now = Session.of(latest, session_id)
+    await write_new(store, new_id, _Past(config, now, lines, before).records(list(now.jobs)))
+
+
+@frozen
+class Rewind:
+    """See `Agent.rewind`."""
+
+    entry: ClassVar[Entry] = "rewind"
+    before: object
+
+    async def check(self, config: Config, session: Session) -> None:
+        if self.before is None:
+            raise UsageError("before is an index in the history, or the id of a prompt")
+        await self._past(config, session)
+
+    async def _past(self, config: Config, session: Session) -> _Past:
+        assert session.id is not None
+        lines = await config.store.read(session.id, superseded=True)
+        return _Past(config, session, lines, self.before)
+
+    async def do(self, run: Run, recorder: Recorder) -> None:
+        source = run.session.stage
+        await recorder.save()  # what this run's own guards have put in the state is taken back too
+        await recorder.become((await self._past(run.config, run.session)).rewound())
+        if source and (dest := run.session.stage or source) != source:
+            run.enter_stage()
+            run.lifecycle.fire(StageChange(source, dest, "rewind", "rewind"))
