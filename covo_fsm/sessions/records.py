@@ -119,6 +119,7 @@ class MessageRecord:
     run: str = ""
     had_deps: bool = False
     prompt_ids: tuple[str, ...] = ()
+    spent: tuple[Spend, ...] = ()  # as in a `UsageRecord`, of which it saves one
 
 
 @frozen

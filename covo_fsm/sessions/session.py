@@ -118,8 +118,9 @@ class Session:
 
     def _apply(self, record: Record) -> None:
         match record:
-            case MessageRecord(message, run_id, had_deps, prompt_ids):
+            case MessageRecord(message, run_id, had_deps, prompt_ids, spent):
                 self.history.append(message)
+                self.spent += spent
                 self.prompt_ids += prompt_ids
                 if type(message) is ToolResult:
                     del self.calls[message.call_id]
@@ -247,10 +248,9 @@ class Session:
         if self._journal is not None:
             now = self._snapshot(), *self._inbox_and_limits()
             changed = [] if now == self._stored else self._changes_to(*now)
-            if spent := tuple(self.spent[self._spent_stored :]):
-                changed.append(UsageRecord(spent))
-            if records or changed:
-                await self._journal.append(list(map(encode, (*self._first, *records, *changed))))
+            spent = tuple(self.spent[self._spent_stored :])
+            if written := [*(_with_spent(records, spent) if spent else records), *changed]:
+                await self._journal.append(list(map(encode, (*self._first, *written))))
                 self._first = []
             self._spent_stored += len(spent)
             self._stored = now
@@ -349,6 +349,12 @@ class Session:
         """Let the session go."""
         if self._journal is not None:
             await self._journal.close()
+
+
+def _with_spent(records: Sequence[Record], spent: tuple[Spend, ...]) -> list[Record]:
+    if records and isinstance(records[0], MessageRecord):
+        return [evolve(records[0], spent=spent), *records[1:]]
+    return [*records, UsageRecord(spent)]
 
 
 def _pending(call: ToolCall, record: OpenCall) -> PendingCall:

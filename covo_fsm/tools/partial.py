@@ -15,7 +15,6 @@ from covo_fsm.tools.validation import Validator
 # The whole text is read again only once it has grown by this share, which keeps the time linear.
 GROWTH = 1 / 32
 SHORT = 1000  # characters, up to which it is read for each piece
-NUMBER_CHARACTERS = "0123456789.eE+-"  # at the end, where 71 may yet become 717710
 
 
 class PartialOutput:
@@ -57,13 +56,22 @@ class PartialOutput:
         inside = text if text.lstrip().startswith(("{", "[")) else text.partition("```")[2]
         start = min((place for place in map(inside.find, "{[") if place >= 0), default=len(inside))
         try:
-            json = inside[start:].rstrip(NUMBER_CHARACTERS).encode()
-            data = jiter.from_json(json, partial_mode="trailing-strings")
+            data = jiter.from_json(
+                _without_open_number(inside[start:]), partial_mode="trailing-strings"
+            )
         except ValueError:
             return None
         if shape.is_wrapped and isinstance(data, dict) and data.keys() <= {WRAPPER}:
             return data.get(WRAPPER)
         return data
+
+
+def _without_open_number(json: str) -> bytes:
+    """At the end, 71 may yet become 717710."""
+    shorter = json.rstrip("0123456789.eE+-")
+    return (shorter if shorter.rstrip().endswith((":", ",", "[")) else json).encode(
+        errors="replace"
+    )
 
 
 def built(hint: Any, data: Any) -> Any:

@@ -241,8 +241,8 @@ def rows_are_dropped(value, render=tool_call.render):
     return render(value[:1] if isinstance(value, list) else value)
 
 
-async def stored_in_part(self, result, store=recorder.Recorder.result):
-    return await store(self, evolve(result, text=result.text[:1000]))
+async def stored_in_part(self, result, also=None, store=recorder.Recorder.result):
+    return await store(self, evolve(result, text=result.text[:1000]), also)
 
 
 async def shortens_the_store(self, model, for_model=requests.TurnRequests.for_model):
