@@ -62,7 +62,7 @@ class AgentSessions(AgentCore, Generic[Deps]):
         """Erase a session. Raises `SessionBusy` while it has a run."""
         check_session_id(session_id)
         await self.store.delete(session_id)
-        self._runs.forget(session_id)
+        await self._runs.forget(session_id)
 
     async def export_session(self, session_id: str) -> str:
         """A whole session as JSON Lines, pending calls too. Raises `SessionNotFound`."""

@@ -119,6 +119,15 @@ class RunContext(Spending, Generic[Deps]):
         """What ended the phase, if it did not complete."""
         return self._error
 
+    @property
+    def phase(self) -> "RunContext[Deps] | None":
+        """For a subscriber that hears a scope open or close: the context that its hooks get.
+
+        At `message_start` it has the `request` that the model gets; at an end, the `error` itself.
+        """
+        phase: RunContext[Deps] | None = self._host.phase
+        return phase
+
     def records(self) -> list[Record]:
         """The session's open calls and waiting input, and the memory of the rules that bind it."""
         host, memory = self._host, dict[str, Any]()
@@ -326,6 +335,7 @@ class ToolContext(RunContext[Deps]):
     """The context of one call: for tool hooks, middleware and the tool itself."""
 
     __slots__ = (
+        "_attempts",
         "_call",
         "_idempotent",
         "_note_progress",
@@ -344,6 +354,7 @@ class ToolContext(RunContext[Deps]):
         self.arguments = call.arguments
         self._call = call
         self._record = record
+        self._attempts: Sequence[Any] = ()
         self._idempotent = False
         self._timeout: float | None = None
         self._note_progress: Callable[[ToolPaused], Awaitable[None]] | None = None
@@ -381,6 +392,11 @@ class ToolContext(RunContext[Deps]):
         import uuid
 
         return str(uuid.uuid5(uuid.NAMESPACE_OID, f"{self._record.run_id}:{self._call.id}"))
+
+    @property
+    def attempts(self) -> list[tuple[float, Exception | None]]:
+        """For each call of the function so far: the Unix time that it began, and what it raised."""
+        return [(each.began, each.error) for each in self._attempts]
 
     @property
     def resumed(self) -> Resumption | None:

@@ -83,6 +83,11 @@ class Host:
         )
 
     @property
+    def phase(self) -> Any:
+        """The context of the phase whose edge was taken last."""
+        return None
+
+    @property
     def is_stopping(self) -> bool:
         """Whether no more tools may start."""
         return False

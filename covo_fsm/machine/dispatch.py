@@ -69,6 +69,7 @@ async def _write(fired: Any) -> None:
 
 
 def _emit(fired: Any) -> None:
+    fired.model.hooks = fired.args[1]
     fired.model.arrive(fired.transition.row, fired.args[0])
 
 
@@ -181,7 +182,10 @@ def take(position: Position, event: Any, hooks: Hooks) -> Awaitable[object]:
 
 
 async def _write_and_arrive(position: Position, row: Row, event: Any, hooks: Hooks) -> None:
-    position.arrive(row, await hooks.write(event) if row.writes else event)
+    if row.writes:
+        event = await hooks.write(event)
+    position.hooks = hooks
+    position.arrive(row, event)
 
 
 def take_now(position: Position, event: Any) -> None:

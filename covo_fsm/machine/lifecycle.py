@@ -74,6 +74,13 @@ class Lifecycle(Position):
         """Take on subscriptions that were made elsewhere."""
         self._subscriptions = (*(s for s in self._subscriptions if s.active), *subscriptions)
 
+    def inherit(self, caller: "Lifecycle") -> None:
+        """Take on those of a calling run's subscribers whose `hears_subagents` is true."""
+        own = {id(each.handler) for each in self._subscriptions if each.active}
+        for each in caller._subscriptions:
+            if getattr(each.handler, "hears_subagents", False) and id(each.handler) not in own:
+                self.add(each)
+
     def emit(self, type: str, data: Mapping[str, Any] | TurnContext | None = None) -> AgentEvent:
         """Emit the event of this type, with `data` as its fields, and return it."""
         if (cls := EVENT_CLASSES.get(type)) is None:

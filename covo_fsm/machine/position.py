@@ -22,6 +22,7 @@ class Position:
         self.answered = False
         self.waiting: set[str] = set()
         self.running: set[str] = set()
+        self.hooks: Any = None  # of the latest edge that had any
 
     @property
     def depth(self) -> int:

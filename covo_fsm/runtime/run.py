@@ -106,6 +106,10 @@ class Run(Host):
             self.enter_stage()
 
     @property
+    def phase(self) -> Any:
+        return getattr(self.lifecycle.hooks, "context", None)
+
+    @property
     def is_stopping(self) -> bool:
         return self.stop.cause is not None
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from covo_fsm._support.callbacks import awaited
 from covo_fsm.errors import RunCancelled, SessionNotFound, UsageError
 from covo_fsm.hooks.contexts import CURRENT_RUN, RunContext, ToolContext
 from covo_fsm.hooks.host import Host
@@ -87,6 +88,8 @@ class Runs:
         with self._lock:
             self._require_open()
             handle._run.lifecycle.add(*self._subscriptions)
+            if isinstance(caller := getattr(CURRENT_RUN.get(), "_host", None), AgentLoop):
+                handle._run.lifecycle.inherit(caller.lifecycle)
             self._running.add(handle)
             if session.id is not None and attachable:
                 self._finished.pop(session.id, None)
@@ -143,10 +146,13 @@ class Runs:
             )
         return handle
 
-    def forget(self, session_id: str) -> None:
-        """Drop what is kept of a session's last run."""
+    async def forget(self, session_id: str) -> None:
+        """Drop what is kept of a session's last run, and have subscribers erase what they keep."""
         with self._lock:
             self._finished.pop(session_id, None)
+        for each in self._subscriptions:
+            if erase := getattr(each.handler, "erase_session", None):
+                await awaited(erase(session_id))
 
     async def close(self) -> None:
         """Take no more. Stop what is under way, and wait for it and for its tools' threads."""

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext, suppress
 from functools import partial
+from time import time
 from typing import Any, NamedTuple
 
 from covo_fsm._support import django
@@ -54,6 +55,9 @@ class FunctionCall:
     value: Any = None
     error: Exception | None = None
 
+    def __init__(self) -> None:
+        self.began = time()
+
 
 class Execution:
     """One call of one tool. Making one validates the call, and raises `InvalidArguments`."""
@@ -92,6 +96,7 @@ class Execution:
         self.shown: dict[str, Any] = tool.defaults | self._data if tool.defaults else self._data
         is_private = not (self.guards or around.middleware or tool.defaults)
         context.arguments = self.shown if is_private else json_copy(self.shown)
+        context._attempts = self.attempts
         context._idempotent = tool.options.idempotent
         context._timeout = tool.options.timeout or around.timeout
 
