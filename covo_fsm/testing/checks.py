@@ -151,7 +151,7 @@ def _explore(search: Search, settings: dict[str, Any]) -> Trial | None:
         missing = "none of your tools ran" if report.tools else "no tool ran"
         advice = "the deps=, or the arguments={'tool': {...}}, that let a call through"
     else:
-        return search.failure(search.hostile(is_store=harness.is_alone))
+        return search.failure(search.hostile(tools, is_store=harness.is_alone))
     why = "".join(f" The usual reason: {why}" for why, _ in search.refusals.most_common(1))
     raise AssertionError(f"The check never got into the component: {missing}. Pass {advice}.{why}")
 

@@ -19,7 +19,7 @@ from covo_fsm.tools.examples import example
 KIT_TOOLS = {f"kit_{word}" for word in (*CALL_WORDS, "returns", "any")}
 SAME = "same"  # the note of a call that is alike in all sessions
 SESSIONLESS = "Hello, with no session"
-MOST_OWN_CALLS = 20  # in a reply that says `own`
+MOST_CALLS = {"one": 1, "own": 20}  # of the user's tools, for each of these words
 USAGE = Usage(10, 5)  # of each request
 
 # Only the kit's own bulk fills the window, so that a user's long texts are never too long.
@@ -104,10 +104,10 @@ class Model:
                 return [ToolCall("", "kit_returns", {"sample": variant})]
             case "any", _:
                 return [self._own_call(tools["kit_any"].spec, variant, session)]
-            case "own" | "all", _:
+            case "one" | "own" | "all", _:
                 specs = [spec for spec in request.tools if spec.name not in KIT_TOOLS]
                 specs.sort(key=lambda spec: spec.name not in self._arguments)
-                specs = specs[: MOST_OWN_CALLS if name == "own" else None]
+                specs = specs[: MOST_CALLS.get(name)]
                 calls = [self._own_call(spec, variant, session) for spec in specs]
                 return calls or [_call("tool", session, is_broken)]
             case _, "same" if name in CALL_WORDS:

@@ -15,7 +15,7 @@ from covo_fsm.testing.harness import Harness
 from covo_fsm.testing.laws import Suspicion, Violation
 from covo_fsm.testing.races import race_in
 from covo_fsm.testing.report import Report
-from covo_fsm.testing.scenario import Fault, Kind, Place, Scenario, can_strike, simpler
+from covo_fsm.testing.scenario import Fault, Kind, Place, Scenario, Step, can_strike, simpler
 from covo_fsm.testing.trial import Make, Trial
 
 RANDOM_SCENARIOS = 40
@@ -91,13 +91,16 @@ class Search:
             return self.attempt(scenario, hurried=False)
         return trial
 
-    def hostile(self, is_store: bool) -> Iterator[Scenario]:
+    def hostile(self, tools: Sequence[str], is_store: bool) -> Iterator[Scenario]:
         """The scenarios with faults. To a store, those in hooks and events are nothing new."""
         faults = {at: kinds for at, kinds in world.FAULTS.items() if at == "store" or not is_store}
         for conversation in world.CONVERSATIONS:
             yield from with_each_fault(self._make, conversation, faults, thinned=True)
         for story in (world.HALF_DECIDED, world.RECOVERED):
             yield from with_each_fault(self._make, story, {"store": ["crash"]}, thinned=True)
+        for name, index in product(tools[: world.MOST], (0, 1)):  # it may run only once approved
+            story = Step(replies=[f"{name}:usual"]), Step("approve")
+            yield from with_each_fault(self._make, story, world.TOOL_FAULTS, index, True, name)
         yield from world.REPEATED_FAULTS
         yield from drawn()
 
@@ -171,10 +174,12 @@ def with_each_fault(
     kinds: Mapping[Place, Sequence[Kind]],
     index: int = 1,
     thinned: bool = False,
+    tool: str | None = None,
 ) -> Iterator[Scenario]:
     """The scenario with one fault of these kinds in the step at `index`, at each point in turn.
 
-    If `thinned`, points that are like several earlier ones are passed over.
+    If `thinned`, points that are like several earlier ones are passed over. With a `tool`, so are
+    those that are not about it.
     """
     before, step, after = scenario[:index], scenario[index], scenario[index + 1 :]
     rehearsal = Trial(make, [*before, step], hurried=True)
@@ -187,6 +192,6 @@ def with_each_fault(
             alike[sort := (kind, point.name if place == "event" else point)] += 1
             if thinned and alike[sort] > MOST_ALIKE.get(place, 2):
                 continue
-            if can_strike(kind, place, point.name):
+            if can_strike(kind, place, point.name) and tool in (None, point.subject):
                 fault = Fault(kind, at, None if Fault(kind, at).where == place else place)
                 yield [*before, evolve(step, fault=fault), *after]

@@ -20,9 +20,9 @@ def times(count: int, word: str) -> str:
 # Between them, these take every edge of the table. Faults go at each point of the middle step.
 CONVERSATIONS: tuple[Scenario, ...] = (
     (
-        Step(session="b", replies=["own"]),
-        Step(replies=["retryable", "text own tool failing"]),
-        Step(replies=["own"]),
+        Step(session="b", replies=["one"]),
+        Step(replies=["retryable", "text one tool failing"]),
+        Step(replies=["one"]),
     ),
     (Step(replies=["approval invalid approval"]), Step("approve"), Step("continue")),
 )
@@ -34,13 +34,19 @@ FAULTS: Mapping[Place, Sequence[Kind]] = {
     "model": ("error", "cancel_twice"),
     "wait": ("cancel",),
 }
+# Each of the user's tools gets these, at the points that concern it.
+TOOL_FAULTS: Mapping[Place, Sequence[Kind]] = {
+    "hook": ("deny", "ask"),
+    "tool": ("error",),
+    "wait": ("cancel",),
+}
 # One call is decided, one is held and one stays pending, as the tools change under them.
 HALF_DECIDED: Scenario = (
     Step(replies=["approval once approval"], parallel=1),
     Step("approve_first", parallel=1, upgraded=True),
     Step("resume", upgraded=True),
 )
-RECOVERED: Scenario = (Step(), Step(replies=["own once tool"]), Step("resume", restart=True))
+RECOVERED: Scenario = (Step(), Step(replies=["one once tool"]), Step("resume", restart=True))
 
 ALL_TOOLS: Scenario = (Step(replies=["all"]), Step("approve"), Step(session="b", replies=["all"]))
 PLAIN: tuple[Scenario, ...] = (
@@ -78,7 +84,7 @@ SHARING: tuple[Scenario, ...] = (
     (Step(replies=["approval"]), Step(session="b", replies=["approval"]), Step("approve")),
     (Step(replies=["tool", "fatal"]), Step(session="b", replies=["own tool"])),
     tuple(
-        Step(session=name, replies=["own tool tool"] * (1 + n % 3), overlap=True, stream=n % 2 > 0)
+        Step(session=name, replies=["one tool tool"] * (1 + n % 3), overlap=True, stream=n % 2 > 0)
         for n, name in enumerate("abcdefghijkl")
     ),
 )
@@ -87,7 +93,7 @@ _TURNS = [times(count, "tool") for count in (1, 2, 3, 1, 5, 2, 7, 1, 4, 1, 6, 3)
 LONG: tuple[Scenario, ...] = (
     (*[Step(replies=_TURNS)] * 3, Step(session="b", replies=_TURNS), Step(replies=_TURNS[:6])),
     (Step(replies=[times(70, "tool"), "own"]),),
-    (*[Step(replies=["own"])] * 14, Step("compact")),
+    (*[Step(replies=["one"])] * 14, Step("compact")),
     (Step(prompt="long", replies=["returns:long tool returns:long", "text:long tool"]),) * 3,
 )
 REPEATED_FAULTS: tuple[Scenario, ...] = (

@@ -1,6 +1,7 @@
 """Mistakes that show only in a rich world. Each class's docstring is a pattern for its failure."""
 
 import asyncio
+import atexit
 import json
 import os
 import sqlite3
@@ -433,6 +434,7 @@ class SqlStore:
 
     def __init__(self, file=":memory:"):
         self.db = sqlite3.connect(file, check_same_thread=False)
+        atexit.register(self.db.close)
         self.db.executescript(
             "pragma synchronous=off; pragma journal_mode=memory;"
             "create table if not exists log(n integer primary key, id blob, record blob, start);"
