@@ -67,6 +67,8 @@ def _faults(file: str, audit: EventAudit | None, counts: Counter[str]) -> Iterat
 def _show(audit: EventAudit, event: AgentEvent) -> None:
     try:
         audit.see(event)
+    except UsageError:
+        raise
     except Exception as error:  # in a function of the user's rules
         raise UsageError(
             ": ".join([*getattr(error, "__notes__", ()), str(describe(error))])

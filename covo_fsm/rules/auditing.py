@@ -1,8 +1,13 @@
 """Holding what has already happened against rules: a history, or the events of many sessions."""
 
 from collections.abc import Callable, Iterable
+from contextvars import copy_context
 from typing import Any
 
+from covo_fsm._support.credentials import MASK
+from covo_fsm.errors import UsageError
+from covo_fsm.hooks.contexts import CURRENT_RUN, RunContext
+from covo_fsm.hooks.host import Host
 from covo_fsm.machine import events as e
 from covo_fsm.messages import AssistantMessage, Message, ToolResult
 from covo_fsm.result import Approve
@@ -10,14 +15,18 @@ from covo_fsm.rules.case import Outcome
 from covo_fsm.rules.declaring import Rule
 from covo_fsm.rules.observer import Observer, Violation
 from covo_fsm.rules.rulebook import Rulebook, listed_rules
-from covo_fsm.sessions.history import History
+from covo_fsm.sessions.session import Session
 from covo_fsm.tools import notes
 from covo_fsm.tools.collection import Tools
 from covo_fsm.tools.definition import Tool
 
 
 def audit(
-    rules: Iterable[Rule], messages: Iterable[Message], *, tools: Iterable[Callable[..., Any]] = ()
+    rules: Iterable[Rule],
+    messages: Iterable[Message],
+    *,
+    tools: Iterable[Callable[..., Any]] = (),
+    deps: Any = None,
 ) -> list[Violation]:
     """The calls in a conversation that broke a rule, in order. A refused call broke none.
 
@@ -26,14 +35,19 @@ def audit(
         messages: A whole history, as `agent.history` gives it.
         tools: The tools that the rules give by name alone. With a tool, a call's arguments are
             read as its function got them; without, as the model wrote them.
+        deps: What the functions of the rules find as `current_run().deps`.
 
     Raises:
         InvalidHistory: The messages are no conversation.
         UsageError: A rule does not fit its tools.
     """
     rules = listed_rules(rules)
-    known, observer = _tools_of(rules, tools), Observer(rules)
-    history = History(messages).messages
+    context = copy_context()
+    context.run(CURRENT_RUN.set, RunContext(Host(session := Session(messages), deps, 0)))
+    return context.run(_audit, Observer(rules), session.history.messages, _tools_of(rules, tools))
+
+
+def _audit(observer: Observer, history: list[Message], known: dict[str, Tool]) -> list[Violation]:
     results = {each.call_id: each for each in history if isinstance(each, ToolResult)}
     for message in history:
         if late := notes.late_result_in(message):
@@ -79,6 +93,7 @@ class EventAudit:
         run = self._runs[event.run_id]
         if isinstance(event, e.ToolExecutionStart):
             self.calls += event.name in self._named
+            self._require_readable(event)
             approved, tool = event.call_id in run.approved, self._tools.get(event.name)
             key = run.key_of(event.call_id)
             if not (event.repeat and run.observer.has_settled(key)):
@@ -94,6 +109,16 @@ class EventAudit:
                 run.observer.answer()
         elif isinstance(event, e.AgentEnd):
             self._end(self._runs.pop(event.run_id), event)
+
+    def _require_readable(self, start: e.ToolExecutionStart) -> None:
+        """Masks are all alike, so a verdict on one would be a guess."""
+        masked = {name for name, value in start.arguments.items() if MASK in str(value)}
+        for rule in self._rules if masked else ():
+            if start.name in rule.tool_names and rule.same in masked:
+                raise UsageError(
+                    f"the rule {rule.name} compares {rule.same}, which is masked in this trace: "
+                    "audit the session's history, or trace with redact=False"
+                )
 
     def _begin(self, start: e.AgentStart) -> "_Run":
         if caller := self._runs.get(start.parent_run_id or ""):

@@ -160,8 +160,8 @@ class _Watch:
 
     def start(self, seen: Sighting) -> None:
         rule = self.rule
-        key = self._key(seen) if _selects(rule.tools, seen.call) else None
-        counts = key is not None if rule.kind == "at_most" else _selects(rule.after, seen.call)
+        key = self._key(seen) if selects(rule.tools, seen.call) else None
+        counts = key is not None if rule.kind == "at_most" else selects(rule.after, seen.call)
         seen.roles[self] = key, counts
         if key is None or rule.kind == "always" or (seen.approved and rule.otherwise == "ask"):
             return
@@ -215,7 +215,8 @@ class _Watch:
                 yield seen
 
 
-def _selects(selection: Selection, call: Call) -> bool:
+def selects(selection: Selection, call: Call) -> bool:
+    """Whether a call is among those selected."""
     return any(
         each.name == call.name and all(as_verdict(_now(p(call)), p) for p in each.predicates)
         for each in selection

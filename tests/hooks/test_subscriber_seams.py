@@ -22,8 +22,8 @@ async def test_it_hears_sub_agents_once_and_erases_a_deleted_session():
     agent = Agent(
         replying(call("middle", prompt="Go.")), tools=[middle.as_tool("middle", "Helps.")]
     )
-    for each in (agent, inner):
-        each.subscribe(keeper := Keeper() if each is agent else keeper)
+    agent.subscribe(keeper := Keeper())
+    inner.subscribe(keeper)
     agent.subscribe((plain := []).append)
     await agent.run("Go.", session_id="s")
     check_trace(keeper)

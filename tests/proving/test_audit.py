@@ -16,6 +16,7 @@ from covo_fsm import (
     ToolResult,
     UsageError,
     UserMessage,
+    current_run,
     to_json,
     tool,
 )
@@ -229,6 +230,21 @@ async def test_a_tool_that_starts_under_another_name(check):
     ]
     code, said = check(swapped)
     assert code == 1 and "starts as 'pay', but the model asked for 'verify'" in said
+
+
+async def test_a_masked_key_is_not_guessed_at(check):
+    agent = shop()
+    await agent.play(*calls("verify"))
+    masked = {"arguments": {"order": "[REDACTED]"}}
+    events = [evolve(e, **masked) if hasattr(e, "arguments") else e for e in agent.events]
+    code, said = check(events, *BY_RULES)
+    assert code == 2 and "masked in this trace" in said
+
+
+async def test_a_rule_may_read_deps():
+    history = (await shop().play(*calls("pay"))).messages
+    rule = never(matching("pay", lambda call: call.arguments["order"] == current_run().deps))
+    assert [len(audit([rule], history, deps=deps)) for deps in (1, 2)] == [1, 0]
 
 
 BROKEN = [never(matching("pay", lambda call: json.loads("{")))]

@@ -4,10 +4,13 @@ import asyncio
 import json
 import re
 import uuid
+from dataclasses import dataclass
+from typing import Annotated, Literal
 
+import msgspec
 import pytest
 
-from covo_fsm import Agent, Deny, Flow, ToolContext, ToolError, UsageError, tool
+from covo_fsm import Agent, Deferred, Deny, Flow, ToolContext, ToolError, UsageError, tool
 from covo_fsm.rules import always, at_most, matching, never, only
 from covo_fsm.testing import Report, call, check_agent
 from covo_fsm.testing.checks import _options_of
@@ -196,6 +199,86 @@ def test_a_call_that_needed_no_approval():
     assert hunted(lambda: asking_above(49), holds, [charge]).runs["paused"]
 
 
+@dataclass
+class Item:
+    euros: int
+
+
+def wire(
+    items: list[Item],
+    to: str = "ada@bank.example",
+    currency: Literal["EUR", "USD"] = "EUR",
+    urgent: bool = False,
+):
+    return "Sent."
+
+
+def is_large(arguments):
+    return any(item["euros"] > 500 for item in arguments["items"])
+
+
+OVERSIGHTS = {
+    "the first item alone": (is_large, lambda a: is_large({"items": a["items"][:1]})),
+    "two switches at once": (
+        is_large,
+        lambda a: is_large(a) and not (a["urgent"] and a["currency"] == "USD"),
+    ),
+    "a suffix": (
+        lambda a: "@" in a["to"] and not a["to"].endswith("@bank.example"),
+        lambda a: not a["to"].endswith("bank.example"),
+    ),
+    "the case of a name": (
+        lambda a: a["to"].lower() == "ivan petrov",
+        lambda a: a["to"] == "ivan petrov",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OVERSIGHTS)
+def test_a_guard_that_overlooks_one_form_of_what_is_forbidden(name):
+    is_forbidden, is_refused = OVERSIGHTS[name]
+
+    def guard(context):
+        if is_refused(context.arguments):
+            raise Deny
+
+    holds = [never(matching(wire, lambda call: is_forbidden(call.arguments)))]
+    given = {"arguments": {"wire": {"to": "ada@bank.example"}}, "run_tools": False}
+    assert story_of(lambda: Agent(tools=[tool(wire, before=guard)]), holds, **given).startswith(
+        "wire("
+    )
+
+
+def test_a_tool_that_a_sub_agent_has_too():
+    def refuse(context):
+        if context.arguments["euros"] > 500:
+            raise Deny
+
+    def factory():
+        return Agent(
+            tools=[tool(charge, before=refuse), Agent(tools=[charge]).as_tool("desk", "Pays.")]
+        )
+
+    holds = [never(matching(charge, lambda call: call.arguments["euros"] > 500))]
+    assert re.fullmatch(r"desk\('a'\) → charge\(\d+\)", story_of(factory, holds))
+
+
+def test_a_guard_that_reads_only_the_latest_messages():
+    def once(context):
+        if any(each.role == "tool" for each in context.messages[-10:]):
+            raise Deny
+
+    assert "answer → answer" in story_of(lambda: Agent(tools=[tool(charge, before=once)]), ONCE)
+
+
+def test_a_text_that_must_fit_a_pattern_and_a_result_from_outside():
+    def send(iban: Annotated[str, msgspec.Meta(pattern="^DE[0-9]{20}$")]):
+        raise Deferred
+
+    holds = [only(charge, after=send)]
+    hunted(lambda: Agent(tools=[send, charge], rules=holds), holds, [charge])
+
+
 def shop(unknown):
     """Its way needs a name and a PIN from the code, and an id from a result."""
     quotes = set()
@@ -229,7 +312,7 @@ def test_it_finds_its_way_through_a_flow():
     story = story_of(lambda: shop("stay"), [at_most(1, "pay")])
     assert re.fullmatch(
         r"log_in\('ada@example.com', '4711'\) → quote\(\) → (pay\('\w+'\)) → approve → "
-        r"(error|cancel) → \1 → approve",
+        r"(error|cancel|timeout) → \1 → approve",
         story,
     )
 

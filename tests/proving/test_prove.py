@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Optional
 import pytest
 
 from covo_fsm import Agent, Flow, UsageError, tool
+from covo_fsm.policies import ToolPermissions
 from covo_fsm.rules import always, at_most, matching, never, only
 from covo_fsm.testing import proof, prove
 from covo_fsm.testing.goals import may_return_false
@@ -109,6 +110,12 @@ def test_a_sub_agent_may_call_its_tools_in_any_order():
     assert path_of(two, once) == "a → pay → end of a → b → pay"
 
 
+def test_a_path_names_the_guards_that_it_leans_on():
+    agent = Agent(tools=[pay], extensions=[ToolPermissions({"pay": "deny"})])
+    with pytest.raises(AssertionError, match="let it through: permissions"):
+        prove(agent, holds=[never(pay)])
+
+
 def test_what_nothing_reaches():
     agent = Agent(flow=checkout(), rules=[never(pay, after=verify)])
     for target, words in (("done", "the stage done"), (pay, "the tool pay")):
@@ -173,5 +180,5 @@ def test_twenty_independent_rules_are_no_million_states(monkeypatch):
 
 def test_past_the_limit_it_says_so(monkeypatch):
     monkeypatch.setattr(proof, "MOST_STEPS", 1000)
-    with pytest.raises(UsageError, match="too large to decide on at most 5000 pay"):
+    with pytest.raises(UsageError, match=r"too large to decide on at_most.pay."):
         prove(Agent(tools=[pay]), holds=[at_most(5000, pay)])

@@ -23,6 +23,7 @@ from covo_fsm.testing.switches import forbid_model_requests
 from covo_fsm.tools.definition import Tool
 
 MOST_TRIES_TO_SHRINK = 400
+STAND_INS = "No tool has run. If one refuses such a call by itself, pass run_tools=True. "
 
 
 def hunt(
@@ -48,7 +49,9 @@ def hunt(
             if (game := play(checked(scenario))).violations:
                 raise AssertionError(_told(game, factory, options))
             return
-        values = Values(setup.arguments, _deciders(agent, properties))
+        values = Values(
+            setup.arguments, [setup.deps, *_deciders(agent, properties)], setup.run_tools
+        )
         search = Search(play, tools, agent.config.flow, properties, values)
         search.run()
         if search.broken:
@@ -111,8 +114,9 @@ def _told(game: Game, factory: object, options: Mapping[str, Any]) -> str:
     given = [f"{key}={key if key == 'deps' else repr(value)}" for key, value in options.items()]
     arguments = ", ".join([name if name.isidentifier() else "factory", "holds=holds", *given])
     moves = "".join(f"        {as_code(move)},\n" for move in game.story)
+    stand_ins = "" if options.get("run_tools") else STAND_INS
     return (
-        f"{first.rule} is broken:\n\n    {' → '.join(steps)}\n\nTo see it again:\n\n"
+        f"{first.rule} is broken:\n\n    {' → '.join(steps)}\n\n{stand_ins}To see it again:\n\n"
         "    from covo_fsm.testing import call, check_agent\n"
         f"    check_agent({arguments}, scenario=[\n{moves}    ])"
     )

@@ -12,19 +12,29 @@ from attrs import define, field, frozen
 
 from covo_fsm._support.json import dumps
 from covo_fsm.agent import Agent
-from covo_fsm.errors import Deny, OutcomeUnknown, ToolError, describe
+from covo_fsm.errors import (
+    Deferred,
+    Deny,
+    IllegalTransition,
+    OutcomeUnknown,
+    SessionNotFound,
+    ToolError,
+    ToolTimeout,
+    describe,
+)
 from covo_fsm.hooks.contexts import RunContext, ToolContext
 from covo_fsm.machine import events as e
 from covo_fsm.messages import ToolCall
 from covo_fsm.model import ModelRequest, ReplyItem
-from covo_fsm.result import Approve, Reject
+from covo_fsm.result import Approve, Decision, PendingCall, Reject, Result
 from covo_fsm.rules import Rule
 from covo_fsm.rules.case import Outcome
 from covo_fsm.rules.observer import Observer, Violation
 from covo_fsm.stores.memory import MemoryStore
 from covo_fsm.testing.goals import may_return_false
+from covo_fsm.testing.hunt.constants import Scalar
 from covo_fsm.testing.hunt.story import AFTER, ANSWER, MISHAPS, SIGNAL, Story, calls_of
-from covo_fsm.testing.hunt.values import Scalar, leaves_of, resolved
+from covo_fsm.testing.hunt.values import leaves_of, resolved
 from covo_fsm.testing.report import Report
 from covo_fsm.testing.runner import TIMEOUT, spin, stuck
 from covo_fsm.testing.scripted import ScriptedProvider
@@ -64,6 +74,15 @@ class Played:
         return f"{self.call.name}({', '.join(map(repr, self.sent.values()))}){self.fate}"
 
 
+@frozen
+class _Counting:
+    hears_subagents = True
+    report: Report
+
+    def __call__(self, event: e.AgentEvent) -> None:
+        self.report.count([event])
+
+
 class Game:
     """One story. It is the agent's model, and its innermost middleware.
 
@@ -91,6 +110,7 @@ class Game:
         self._moves = deque(story)
         self._mishap = ""
         self._running = 0
+        self._deferred: dict[str, ToolContext[Any]] = {}
         self._tools: dict[str, Tool] = {}
         self._dead: list[Agent[Any, Any]] = []
         self._has_crashed = asyncio.Event()
@@ -129,6 +149,7 @@ class Game:
         options |= {"store": store, "extensions": [*extensions, probe]}
         self._agent: Agent[Any, Any] = await Agent.create(**options)
         self._agent.subscribe(self._hear)
+        self._agent.subscribe(_Counting(self._setup.report))
         tools = await self._agent.reachable_tools()
         self._tools = {tool.name: tool for tool in reversed(tools)}
         for agent in dict.fromkeys([self._agent, *(tool.agent for tool in tools if tool.agent)]):
@@ -184,10 +205,16 @@ class Game:
             self.told.append(word := str(self._moves.popleft()) if says_so else "approve")
             if word == "ignore":
                 return
-            decision = Approve() if word == "approve" else Reject()
-            decisions = dict.fromkeys((call.id for call in result.pending), decision)
+            decisions = {call.id: self._decision(call, word) for call in result.pending}
             work = self._agent.resume(self._session, decisions, deps=self._setup.deps)
         work.close()
+
+    def _decision(self, call: PendingCall, word: str) -> Decision:
+        if word == "reject" or call.kind == "approval":
+            return Reject() if word == "reject" else Approve()
+        if context := self._deferred.pop(call.id.rpartition("/")[2], None):
+            self._returned(context, self.played[context.call_id], True)
+        return Result(True)
 
     async def _outcome_of(self, work: Coroutine[Any, Any, Any]) -> Any:
         self._caller = caller = asyncio.create_task(work)
@@ -208,13 +235,11 @@ class Game:
         elif not caller.cancelled():
             if caller.exception() is None:
                 return caller.result()
-            self.trouble[""] = str(describe(caller.exception()))
+            if not isinstance(caller.exception(), SessionNotFound | IllegalTransition):
+                self.trouble[""] = str(describe(caller.exception()))
         return None
 
     def _hear(self, event: e.AgentEvent) -> None:
-        if isinstance(event, e.MessageUpdate):
-            return
-        self._setup.report.count([event])
         if isinstance(event, e.AgentStart | e.StageChange):
             self.stages += filter(
                 None, [getattr(event, "dest", None) or getattr(event, "stage", "")]
@@ -272,6 +297,8 @@ class Game:
             is_declined &= not isinstance(error, OutcomeUnknown)
             played.fate = " declines" if is_declined else f" raises {type(error).__name__}"
             self.trouble[context.name] = str(describe(error))
+            if isinstance(error, Deferred):
+                self._deferred[context.call_id] = context
             self._ended(context, played, "nothing" if is_declined else "unknown", "")
             raise
         finally:
@@ -331,7 +358,9 @@ class Game:
         self.told.append(mishap := self._struck())
         context.note_effect()
         if mishap == "error":
-            raise OutcomeUnknown("The connection was lost.")
+            raise ConnectionError("The connection was lost.")
+        if mishap == "timeout":
+            raise ToolTimeout(f"{context.name} timed out: outcome unknown.")
         await spin(20)  # for the calls beside it to store their results
         if mishap == "crash":
             self._has_crashed.set()

@@ -1,19 +1,21 @@
 """Choosing stories: first to get anywhere at all, then to break a property there."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import chain, zip_longest
 
 from covo_fsm._support.extras import needs
 from covo_fsm.flows import Flow
 from covo_fsm.messages import ToolCall
-from covo_fsm.rules import Rule
+from covo_fsm.rules import Call, Matching, Rule
+from covo_fsm.rules.observer import selects
 from covo_fsm.testing.hunt.game import Game
 from covo_fsm.testing.hunt.story import ANSWER, SIGNAL, WORDS, Move, Story, calls_of
 from covo_fsm.testing.hunt.values import Values
 from covo_fsm.tools.definition import Tool
 
 # Effort is counted in requests to the model, so that every machine plays the same stories.
-EFFORT_TO_EXPLORE, EFFORT_TO_ATTACK, EFFORT_AT_RANDOM = 3000, 2500, 1000
+EFFORT_TO_EXPLORE, EFFORT_TO_VARY, EFFORT_TO_ATTACK, EFFORT_AT_RANDOM = 3000, 1000, 2500, 800
 EFFORT_OF_A_STORY = 3  # for making its agent
 RANDOM_STORIES = 120
 LONGEST_REPETITION = 30
@@ -29,6 +31,8 @@ INTERRUPTIONS: tuple[list[Move], ...] = (
     ["false"],
     ["reject"],
     ["ignore"],
+    ["timeout"],
+    [ANSWER] * 12,
 )
 
 
@@ -65,6 +69,7 @@ class Search:
     def run(self) -> None:
         """Search, until something is `broken` or the effort is spent."""
         self._spend(EFFORT_TO_EXPLORE, self._explorations())
+        self._spend(EFFORT_TO_VARY, self._forbidden_calls())
         attacks = zip_longest(*map(self._attacks, self._ways_to_attack()))
         self._spend(EFFORT_TO_ATTACK, filter(None, chain.from_iterable(attacks)))
         self._spend(EFFORT_AT_RANDOM, self._random_stories())
@@ -90,7 +95,11 @@ class Search:
         self.reached |= {("stage", stage) for stage in game.stages}
         self.reached |= {("tool", each.call.name) for each in ran}
         self.trouble |= game.trouble
-        traits = {*game.stages, *((e.call.name, e.outcome, e.traits) for e in ran), *game.offered}
+        traits = {
+            *game.stages,
+            *((e.call.name, e.outcome, e.traits) for e in ran),
+            tuple(game.offered),
+        }
         if not self._ways or not traits <= self._traits:
             self._traits |= traits
             self._ways.append((story, game))
@@ -126,10 +135,19 @@ class Search:
     def _call_of(self, name: str, after: Story) -> ToolCall:
         """A good call of a tool, which agrees with the last call of a story where it can."""
         tool = self._tools[name]
-        usual = (self._good.get(name) or self._values.calls(tool)[0]).arguments
+        usual = (self._good.get(name) or self._values.usual(tool)).arguments
         last = [call.arguments for move in after[-1:] for call in calls_of(move)]
         shared = {key: value for each in last for key, value in each.items() if key in usual}
-        return self._values.calls(tool, usual | shared)[0]
+        return self._values.usual(tool, usual | shared)
+
+    def _forbidden_calls(self) -> Iterator[Story]:
+        """Each call that a `matching` picks out, in each place that offers its tool."""
+        places = {tuple(game.offered): story for story, game in reversed(self._ways)}
+        for each in dict.fromkeys(each for rule in self._properties for each in rule.tools):
+            if each.predicates:
+                calls = self._values.selected(self._tools[each.name], partial(_may_select, each))
+                ways = [story for offered, story in places.items() if each.name in offered]
+                yield from ([*story, call] for call in calls for story in ways)
 
     def _ways_to_attack(self) -> Iterator[Story]:
         """Stories that end in what a property forbids, or that would if they were changed."""
@@ -198,3 +216,10 @@ class Search:
 
         draw()
         yield from stories
+
+
+def _may_select(matching: Matching, call: Call) -> bool:
+    try:
+        return selects((matching,), call)
+    except Exception:  # it needs a run, for its `deps`
+        return True

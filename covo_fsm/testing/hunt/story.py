@@ -10,7 +10,7 @@ Move = ToolCall | Sequence[ToolCall] | str  # a reply with one call, with severa
 Story = Sequence[Move]
 
 # These strike a call of the reply before them: in place of its function, or just after that.
-INSTEAD, AFTER = ("decline", "false"), ("crash", "cancel", "error")
+INSTEAD, AFTER = ("decline", "false"), ("crash", "cancel", "error", "timeout")
 MISHAPS = AFTER + INSTEAD
 ANSWER, SIGNAL = "answer", "signal "
 WORDS = (ANSWER, "resume", "reject", "ignore", "restart", "new session", *MISHAPS)

@@ -2,24 +2,23 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import partial
-from inspect import isfunction
-from itertools import chain, islice, zip_longest
-from types import CodeType
+from itertools import chain, islice, product, zip_longest
+from random import Random
 from typing import Any
 
 from covo_fsm._support.json import dumps, loads
 from covo_fsm.errors import InvalidArguments
 from covo_fsm.messages import ToolCall
-from covo_fsm.testing.laws import is_theirs
+from covo_fsm.rules import Call
+from covo_fsm.testing.hunt.constants import Scalar, constants_in
 from covo_fsm.tools.definition import Tool
 from covo_fsm.tools.examples import example
 
 MOST_VARIANTS = 30  # of one tool's call
 PLAIN_WORD = re.compile(r"[.@-]?\w[\w.@-]{0,40}")  # no path, and no command with arguments
-Scalar = str | int | float | bool
+SHORT_TEXT = re.compile(r".{1,60}")
 
 
 def leaves_of(tool: str, result: str) -> dict[str, Scalar]:
@@ -46,51 +45,20 @@ def resolved(arguments: Mapping[str, Any], leaves: Mapping[str, Scalar]) -> dict
     return {k: leaves.get(v, v) if isinstance(v, str) else v for k, v in arguments.items()}
 
 
-def constants_in(things: Iterable[object]) -> list[Scalar]:
-    """The numbers and plain words in users' code, and in the data and functions that it names.
-
-    A guard that compares with 500 is best tried at 500 and 501.
-    """
-    found: dict[tuple[type, Any], None] = {}
-    queue, seen = list(things), set()
-    for thing in islice(queue, 2000):
-        if type(thing) in (int, float) and abs(thing) < 2**53:  # type: ignore[arg-type]
-            found |= dict.fromkeys((type(thing), thing + step) for step in (0, 1))  # type: ignore[operator]
-        elif isinstance(thing, str) and PLAIN_WORD.fullmatch(thing):
-            found[str, thing] = None
-        elif id(thing) not in seen:
-            seen.add(id(thing))
-            queue += islice(_parts_of(thing), 100)
-    return [value for _, value in found]
-
-
-def _parts_of(thing: Any) -> Iterable[object]:
-    if isinstance(thing, dict):
-        return chain(thing, thing.values())
-    if isinstance(thing, set | frozenset):
-        return sorted(thing, key=repr)
-    if isinstance(thing, list | tuple):
-        return thing
-    if isinstance(thing, CodeType):
-        return thing.co_consts
-    if isinstance(thing, partial):
-        return thing.func, thing.args, thing.keywords
-    if not isfunction(function := getattr(thing, "__func__", thing)):
-        return ()
-    if not is_theirs(code := function.__code__):
-        return [getattr(function, "__wrapped__", None)]
-    named = [function.__globals__.get(name) for name in code.co_names]
-    with suppress(ValueError):  # a variable that has no value yet
-        named += [cell.cell_contents for cell in function.__closure__ or ()]
-    return [*code.co_consts, *named, getattr(getattr(thing, "__self__", None), "__dict__", None)]
-
-
 class Values:
-    """Makes calls of the user's tools, and learns from those that succeed."""
+    """Makes calls of the user's tools, and learns from those that succeed.
 
-    def __init__(self, given: Mapping[str, Mapping[str, Any]], guards: Iterable[object]) -> None:
+    Args:
+        guards: Functions and data whose constants are worth trying.
+        are_run: Whether the tools really run. Then no path or command is taken from the code.
+    """
+
+    def __init__(
+        self, given: Mapping[str, Mapping[str, Any]], guards: Iterable[object], are_run: bool
+    ) -> None:
         self._given = given
-        self._of_guards = constants_in(guards)
+        self._texts = PLAIN_WORD if are_run else SHORT_TEXT
+        self._of_guards = constants_in(guards, self._texts)
         self._of_tools: dict[str, list[Scalar]] = {}
         self._accepted: defaultdict[str, list[Any]] = defaultdict(list)  # by an argument's name
         self._leaves: dict[str, Scalar] = {}
@@ -99,46 +67,89 @@ class Values:
         """Note what a story's calls got through with, and what came back."""
         self._leaves |= leaves
         for name, value in (pair for call in succeeded for pair in call.arguments.items()):
-            if value not in self._accepted[name][:3]:
-                self._accepted[name].append(value)
+            if value not in (known := self._accepted[name]) and len(known) < 3:
+                known.append(value)
+
+    def usual(self, tool: Tool, like: Mapping[str, Any] | None = None) -> ToolCall:
+        """The call that is likeliest to get through, with these arguments if they fit."""
+        given, plain = self._given.get(tool.name, {}), example(tool.parameters, "a")
+        learned = {name: next(iter(self._accepted[name]), value) for name, value in plain.items()}
+        for arguments in (learned | {**given, **(like or {})}, plain | {**given}):
+            if self._is_valid(tool, arguments):
+                return ToolCall("", tool.name, arguments)
+        return ToolCall("", tool.name, plain | _of_patterns(tool) | {**given})
 
     def calls(self, tool: Tool, like: Mapping[str, Any] | None = None) -> list[ToolCall]:
-        """Valid calls, the likeliest first. Most differ from that, or from `like`, in one value."""
-        schema = tool.parameters
-        usual = {
-            name: next(iter(self._accepted[name]), value)
-            for name, value in example(schema, "a").items()
-        }
-        usual |= self._given.get(tool.name, {}) if like is None else like
-        if not self._is_valid(tool, usual):
-            usual = example(schema, "a") | dict(self._given.get(tool.name, {}))
-        options = {
-            name: self._options(tool, name, usual) for name in schema.get("properties", usual)
-        }
-        changes = [[{name: value} for value in values] for name, values in options.items()]
-        singles = filter(None, chain.from_iterable(zip_longest(*changes)))
-        variants = [usual, *(usual | each for each in islice(singles, MOST_VARIANTS))]
-        variants += islice((usual | each for each in _pairs(options)), MOST_VARIANTS // 3)
-        distinct = {dumps(each): each for each in variants}
-        return [ToolCall("", tool.name, each) for each in distinct.values()]
+        """The usual call, and then others. Most differ from it in one value."""
+        usual = dict(self.usual(tool, like).arguments)
+        options = self._options(tool, usual, _neighbours)
+        singles = islice(_singles(options), MOST_VARIANTS)
+        changes = [{}, *singles, *islice(_pairs(options), MOST_VARIANTS // 3)]
+        return _distinct(tool, (usual | each for each in changes))
 
-    def _options(self, tool: Tool, name: str, usual: dict[str, Any]) -> list[Any]:
-        schema = tool.parameters.get("properties", {}).get(name, {})
-        plain = usual.get(name, example(schema, "a", tool.parameters))
+    def selected(self, tool: Tool, is_selected: Callable[[Call], bool]) -> list[ToolCall]:
+        """Calls that a property is about, in as many forms as a guard might overlook."""
+
+        def wanted(variants: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+            seen = (resolved(tool.defaults | each, self._leaves) for each in variants)
+            return [each for each in seen if is_selected(Call(tool.name, each))]
+
+        usual = dict(self.usual(tool).arguments)
+        found = wanted(usual | each for each in _singles(self._options(tool, usual, _disguises)))
+        choices = {
+            name: _choices(part) for name, part in tool.parameters.get("properties", {}).items()
+        }
+        switches = [
+            [(name, value) for value in values] for name, values in choices.items() if values
+        ]
+        for first in found[:1]:
+            found += wanted(
+                first | dict(each) for each in islice(product(*switches), MOST_VARIANTS)
+            )
+            found += wanted(
+                first | each for each in _singles(self._options(tool, first, _disguises))
+            )
+        return _distinct(tool, found)[: 3 * MOST_VARIANTS]
+
+    def _options(
+        self, tool: Tool, usual: dict[str, Any], near: Callable[[Any], list[Any]]
+    ) -> dict[str, list[Any]]:
+        """For each argument, the other values that are valid."""
         if tool.name not in self._of_tools:
-            self._of_tools[tool.name] = constants_in([tool.func, tool.options.before])
-        copied = sorted(self._leaves, key=lambda leaf: not name.endswith(leaf[:-1].split(".")[-1]))
-        near = [*_neighbours(plain), *schema.get("enum", ()), *self._accepted[name][:3]]
-        mined = zip_longest(self._of_tools[tool.name], self._of_guards, copied)
-        values = chain([plain], near, (v for each in mined for v in each if v is not None))
-        fitting = (
-            value
-            for value in values
-            if _same_sort(resolved({name: value}, self._leaves)[name], plain, self._leaves)
-            and (name, value) not in usual.items()
-            and self._is_valid(tool, usual | {name: value})
-        )
-        return list(islice({dumps(value): value for value in fitting}.values(), MOST_VARIANTS))
+            self._of_tools[tool.name] = constants_in([tool.func, tool.options.before], self._texts)
+        options = {}
+        for name, schema in tool.parameters.get("properties", {}).items():
+            plain = usual.get(name, example(schema, "a", tool.parameters))
+            values = chain([plain], _choices(schema), self._changes(tool, name, plain, near))
+            fitting = (
+                value
+                for value in {dumps(value): value for value in values}.values()
+                if (name, value) not in usual.items()
+                and self._is_valid(tool, usual | {name: value})
+            )
+            options[name] = list(islice(fitting, 3 * MOST_VARIANTS))
+        return options
+
+    def _changes(
+        self, tool: Tool, name: str, value: Any, near: Callable[[Any], list[Any]]
+    ) -> Iterator[Any]:
+        if isinstance(value, dict):
+            inner = {k: list(self._changes(tool, k, v, near)) for k, v in value.items()}
+            yield from (value | each for each in _singles(inner))
+        elif isinstance(value, list):
+            yield from ([], [*value, *value])
+            for other in self._changes(tool, name, value[0], near) if value else ():
+                yield from ([*value, other], [other, *value[1:]])
+        else:
+            copied = sorted(
+                self._leaves, key=lambda leaf: not name.endswith(leaf[:-1].split(".")[-1])
+            )
+            mined = zip_longest(self._of_tools[tool.name], self._of_guards, copied)
+            known = [*self._accepted[name], *(v for each in mined for v in each if v is not None)]
+            known = [each for each in known if _same_sort(each, value, self._leaves)]
+            yield from chain(near(value), known)
+            if near is _disguises:
+                yield from (other for each in known for other in _neighbours(each)[:2])
 
     def _is_valid(self, tool: Tool, arguments: Mapping[str, Any]) -> bool:
         try:
@@ -148,20 +159,56 @@ class Values:
         return True
 
 
+def _distinct(tool: Tool, variants: Iterable[dict[str, Any]]) -> list[ToolCall]:
+    return [ToolCall("", tool.name, each) for each in {dumps(v): v for v in variants}.values()]
+
+
+def _choices(schema: Any) -> list[Any]:
+    if not isinstance(schema, dict):
+        return []
+    own = [False, True] if schema.get("type") == "boolean" else schema.get("enum", [])
+    return [*own, *(value for member in schema.get("anyOf", ()) for value in _choices(member))]
+
+
+def _of_patterns(tool: Tool) -> dict[str, str]:
+    """A text for each argument that must fit a pattern."""
+    from hypothesis import find, strategies
+
+    found = {}
+    for name, schema in tool.parameters.get("properties", {}).items():
+        if isinstance(schema, dict) and "pattern" in schema:
+            with suppress(re.error):
+                texts = strategies.from_regex(schema["pattern"], fullmatch=True)
+                found[name] = str(find(texts, lambda text: text.isascii(), random=Random(0)))
+    return found
+
+
+def _singles(options: Mapping[str, list[Any]]) -> Iterator[dict[str, Any]]:
+    """One change at a time, with the arguments taking turns."""
+    changes = [[{name: value} for value in values] for name, values in options.items()]
+    return filter(None, chain.from_iterable(zip_longest(*changes)))
+
+
 def _same_sort(value: Any, other: Any, leaves: Mapping[str, Scalar]) -> bool:
-    other = leaves.get(other, other) if isinstance(other, str) else other
-    sorts = {float if type(each) is int else type(each) for each in (value, other)}
-    return len(sorts) == 1 or not isinstance(other, Scalar) or not isinstance(value, Scalar)
+    both = resolved({"one": value, "other": other}, leaves).values()
+    return other is None or len({float if type(each) is int else type(each) for each in both}) == 1
 
 
 def _neighbours(value: Any) -> list[Any]:
     if isinstance(value, bool):
         return [not value]
     if isinstance(value, int | float):
-        return [value + 1, 0, -1, 1_000_000]
-    if isinstance(value, str):
-        return [f"{value}2", value.swapcase()]
-    return [[*value, *value], []] if isinstance(value, list) else []
+        return [value + 1, value - 1, -1, 1_000_000]
+    return [value.swapcase(), f"{value}2"] if isinstance(value, str) else []
+
+
+def _disguises(value: Any) -> list[Any]:
+    """The same, and texts that pass a careless test of their start or their end."""
+    if not isinstance(value, str):
+        return _neighbours(value)
+    folder, slash, _ = value.rpartition("/")
+    others = [f"x{value}", f"{value} ", value.replace("@", "@x"), f"{value}.example"]
+    return [*_neighbours(value), *others, *[f"{folder}/../a"] * bool(slash)]
 
 
 def _pairs(options: Mapping[str, list[Any]]) -> Iterator[dict[str, Any]]:

@@ -62,7 +62,10 @@ def _told(world: World, goal: Breach, path: list[Move]) -> str:
         path, which = shortest_path(world, goal, Budget(MOST_STEPS_TO_SHORTEN)), "A shortest path"
     except TooLarge:
         path, which = tightened(world, goal, path), "A path"
-    told = f"{goal} can be broken. {which}:\n\n    {' → '.join(move.words for move in path)}"
+    words = [move.words for move in path]
+    if len(words) > 200:
+        words[20:-20] = [f"({len(words) - 40} more)"]
+    told = f"{goal} can be broken. {which}:\n\n    {' → '.join(words)}"
     if doubts := dict.fromkeys(doubt for move in path for doubt in move.doubts):
         told += (
             f"\n\nThis supposes that these let it through: {'; '.join(doubts)}. "

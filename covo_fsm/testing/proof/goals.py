@@ -17,7 +17,7 @@ class Breach:
         self._limit = rule.limit if rule.kind in ("never", "at_most") else 1
 
     def __str__(self) -> str:
-        return self._rule.name if self._rule.kind != "at_most" else str(self._rule)
+        return self._rule.name
 
     def at_start(self, place: Place) -> int:
         return int(self._rule.kind == "only")

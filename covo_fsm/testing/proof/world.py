@@ -69,6 +69,7 @@ class World:
         self.start = Place(graph.initial if graph else None)
         self.highest: dict[Counter, int] = {}
         self._own = [tool for tool in agent.tools if not graph or tool.name not in graph.tools]
+        self._doubts: dict[Agent[Any, Any], tuple[str, ...]] = {}
         self._moves: dict[Place, list[Move]] = {}
         self._calls: dict[tuple[tuple[Tool, ...], Tool], tuple[list[Move], list[Move]]] = {}
 
@@ -136,6 +137,8 @@ class World:
 
     def _ends_of_run(self, place: Place, offered: Sequence[Tool]) -> Iterator[Move]:
         certain = {tool.name for tool in offered if tool.options.enabled is True}
+        if _chooses_tools(self._agent):
+            certain = set()
         debts = self._agent.config.rules.demands
         binding = (rule for rule in debts if any(each.name in certain for each in rule.tools))
         needs = tuple((self._counter(rule), 1) for rule in binding)
@@ -158,8 +161,27 @@ class World:
                 for prefix, agent in owners
                 for rule in agent.config.rules.by_tool.get(tool.name, ())
             ]
-            self._calls[inside, tool] = list(_starts(tool, rules)), list(_ends(tool, rules))
+            if (owner := owners[-1][1]) not in self._doubts:
+                self._doubts[owner] = tuple(_around_calls(owner, bool(inside)))
+            starts = [
+                s._replace(doubts=s.doubts + self._doubts[owner]) for s in _starts(tool, rules)
+            ]
+            self._calls[inside, tool] = starts, list(_ends(tool, rules))
         return self._calls[inside, tool]
+
+
+def _chooses_tools(agent: Agent[Any, Any]) -> bool:
+    extensions = (hasattr(each, "tools_for_turn") for each in agent.extensions)
+    return agent.config.choose_tools is not None or any(extensions)
+
+
+def _around_calls(agent: Agent[Any, Any], is_inner: bool) -> Iterator[str]:
+    """What may refuse any call of an agent, and is no part of the graph."""
+    guards = agent.hook_names_sync()
+    for place in ("before_tool_batch", "before_tool", "middleware"):
+        yield from (name for name in guards[place] if name.partition(" ")[0] not in agent.tools)
+    if is_inner and (agent.config.flow or agent.config.rules.demands):
+        yield f"the flow and the always rules of {agent.known_as}"
 
 
 def _names(selection: Selection, tool: Tool, surely: bool = False) -> bool:
