@@ -25,7 +25,14 @@ from covo_fsm.messages import (
 from covo_fsm.model import Finish, ModelRequest, Provider
 from covo_fsm.result import Approve, Decision, Resumption, RunResult, Status
 from covo_fsm.sessions.history import sendable
-from covo_fsm.sessions.records import CallRecord, InboxRecord, MemoryRecord, OpenCall, Record
+from covo_fsm.sessions.records import (
+    CallRecord,
+    InboxRecord,
+    JobsRecord,
+    MemoryRecord,
+    OpenCall,
+    Record,
+)
 from covo_fsm.spending import Spend, Spending
 
 Deps = TypeVar("Deps", default=Any)
@@ -128,14 +135,24 @@ class RunContext(Spending, Generic[Deps]):
         phase: RunContext[Deps] | None = self._host.phase
         return phase
 
+    @property
+    def given(self) -> dict[str, Any]:
+        """What the run was started with, before any hook.
+
+        That is its `flow`, its `prompt`, and the `results` of deferred calls as `ToolResult`s. A
+        run with no turns has its own arguments too, such as a signal's `name`, `data` and `id`.
+        """
+        return self._host.given
+
     def records(self) -> list[Record]:
-        """The session's open calls and waiting input, and the memory of the rules that bind it."""
+        """The session's open calls, jobs and waiting input, and the memory of its rules."""
         host, memory = self._host, dict[str, Any]()
         for keeper in (host, *host.rulebooks):  # a sub-agent's rules are remembered by its caller
             known = keeper.session.memory.items()
             memory |= {name.removeprefix(host.memory_prefix): values for name, values in known}
         calls = map(CallRecord, host.session.calls.values())
-        return [*calls, InboxRecord(tuple(host.session.inbox)), MemoryRecord(json_copy(memory))]
+        waiting = JobsRecord(dict(host.session.jobs)), InboxRecord(tuple(host.session.inbox))
+        return [*calls, *waiting, MemoryRecord(json_copy(memory))]
 
     def emit(self, name: str, data: Any = None) -> None:
         """Emit a `custom` event with a JSON copy of `data`. Any thread may call this."""
@@ -422,7 +439,7 @@ class SignalContext(RunContext[Deps]):
 
     Attributes:
         name: The signal's name.
-        data: What was passed as `data=`. It is never stored.
+        data: What was passed as `data=`. The session does not keep it; a trace does, masked.
     """
 
     __slots__ = ("data", "name")

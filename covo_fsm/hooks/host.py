@@ -88,6 +88,11 @@ class Host:
         return None
 
     @property
+    def given(self) -> dict[str, Any]:
+        """See `RunContext.given`."""
+        return {}
+
+    @property
     def is_stopping(self) -> bool:
         """Whether no more tools may start."""
         return False

@@ -5,6 +5,8 @@ from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
+from attrs import asdict
+
 from covo_fsm._support.callbacks import awaited
 from covo_fsm._support.threads import BLOCKED_LOOPS, uninterrupted
 from covo_fsm.errors import (
@@ -20,7 +22,7 @@ from covo_fsm.hooks.contexts import CURRENT_RUN, AgentContext, RunContext
 from covo_fsm.hooks.host import CALLER, Aside
 from covo_fsm.machine.events import AgentEnd, AgentStart, TurnContext, TurnEnd, TurnStart
 from covo_fsm.machine.table import AGENT_RUN
-from covo_fsm.messages import AssistantMessage, Message, UserMessage
+from covo_fsm.messages import AssistantMessage, Message, ToolCall, UserMessage
 from covo_fsm.model import ModelRequest
 from covo_fsm.result import RunResult, Status
 from covo_fsm.rules.case import RuleBroken
@@ -28,7 +30,7 @@ from covo_fsm.runtime.answers import ending_result, output_from, require_valid
 from covo_fsm.runtime.batch import calls_that_wait, run_batch
 from covo_fsm.runtime.config import Config
 from covo_fsm.runtime.feeds import Feed
-from covo_fsm.runtime.left_open import abandon, deliver
+from covo_fsm.runtime.left_open import abandon, deliver, result_of
 from covo_fsm.runtime.model_call import ModelCalls
 from covo_fsm.runtime.recorder import Recorder
 from covo_fsm.runtime.requests import transformed
@@ -227,6 +229,14 @@ class AgentLoop(Run):
                 cause.result = result
 
     # What hooks and middleware can ask of the loop
+
+    @property
+    def given(self) -> dict[str, Any]:
+        given, config = self._given, self.config
+        errand: Any = given.errand
+        results = [result_of(ToolCall(id), each, config) for id, each in given.results.items()]
+        own = asdict(errand, recurse=False) if errand else {}
+        return {"flow": config.flow, "prompt": given.prompt, "results": results, **own}
 
     async def save_state(self) -> None:
         if self.session.has_unsaved_state:

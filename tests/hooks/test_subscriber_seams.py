@@ -2,10 +2,10 @@
 
 from attrs import evolve
 
-from covo_fsm import Agent, current_run, tool
+from covo_fsm import Agent, Deferred, Result, ToolResult, current_run, tool
 from covo_fsm.policies import RetryMiddleware
 from covo_fsm.testing import call, check_trace
-from tests.flows.support import replying
+from tests.flows.support import checkout, replying, shop
 
 
 class Keeper(list):
@@ -53,3 +53,23 @@ async def test_it_sees_the_final_request_and_each_attempt_of_a_call():
     agent.subscribe(see)
     await agent.run("Go.")
     assert seen == ["Be terse.", [KeyError] * 3, "Be terse."]
+
+
+async def test_it_sees_what_a_run_was_given():
+    async def render():
+        raise Deferred
+
+    def see(event):
+        if event.type == "agent_start":
+            seen.append(current_run().given)
+
+    seen, agent = [], shop(flow=checkout, more=[render])
+    agent.subscribe(see)
+    await agent.set_stage("s", "paying")
+    await agent.signal("s", "paid", data=5)
+    (job,) = (await agent.play(call("render"))).pending
+    await agent.resume("s", {job.id: Result({"a": 1}, by="ann")})
+    assert {each["flow"] for each in seen} == {agent.config.flow}
+    assert (seen[0]["stage"], seen[1]["name"], seen[1]["data"]) == ("paying", "paid", 5)
+    assert seen[2]["prompt"].text == "Go."
+    assert seen[3]["results"] == [ToolResult(job.id, "", '{"a":1}', decided_by="ann")]
