@@ -87,6 +87,12 @@ async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:
     return task.result()
 
 
+async def off_loop_if(is_long: bool, work: Callable[[], T]) -> T:
+    """Do our own work here, or on a thread if it would keep other runs waiting."""
+    result: T = await ThreadCall(work, on_new_thread).result() if is_long else work()
+    return result
+
+
 class ThreadCall:
     """One call of a function on another thread, with the caller's context variables."""
 

@@ -40,7 +40,7 @@ from covo_fsm.runtime.decisions import decided_calls
 from covo_fsm.runtime.handles import DetachedRun, StreamedRun
 from covo_fsm.runtime.subagent import AgentTool
 from covo_fsm.runtime.sync_handles import SyncDetachedRun, SyncStreamedRun
-from covo_fsm.sessions.session import Session
+from covo_fsm.sessions.loading import read_session
 from covo_fsm.sessions.store import Store
 from covo_fsm.tools.definition import Tool, ToolOptions
 from covo_fsm.tools.reading import read_call
@@ -174,7 +174,7 @@ class Agent(AgentSessions[Deps], Generic[Deps, Output]):
         """Raise what `resume` would raise about these decisions. Nothing is changed or run."""
         own = {name: each for name, each in options.items() if name != "deps" and each is not None}
         config = await self._config_for(own)
-        session = await Session.read(config.store, session_id)
+        session = await read_session(config.store, session_id)
         await decided_calls(session, decisions, config, options.get("deps"))
 
     @asynccontextmanager

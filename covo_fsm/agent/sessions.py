@@ -21,6 +21,7 @@ from covo_fsm.runtime.bridge import sync_twin
 from covo_fsm.runtime.errands import Forget, ReplaceHistory, SetStage, Signal
 from covo_fsm.runtime.rewinding import Rewind, fork
 from covo_fsm.runtime.run import Errand
+from covo_fsm.sessions.loading import forget_session, read_session
 from covo_fsm.sessions.session import Session, check_session_id
 from covo_fsm.sessions.transfer import SessionData, create_session, export_session, import_session
 
@@ -35,7 +36,7 @@ class AgentSessions(AgentCore, Generic[Deps]):
         return (await self._read(session_id)).view()
 
     async def _read(self, session_id: str) -> Session:
-        session = await Session.read(self.store, session_id)
+        session = await read_session(self.store, session_id)
         if self.config.flow:
             session.begin_in(self.config.flow.graph.initial)
         return session
@@ -62,6 +63,7 @@ class AgentSessions(AgentCore, Generic[Deps]):
         """Erase a session. Raises `SessionBusy` while it has a run."""
         check_session_id(session_id)
         await self.store.delete(session_id)
+        forget_session(self.store, session_id)
         await self._runs.forget(session_id)
 
     async def export_session(self, session_id: str) -> str:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 from urllib.parse import quote
 
@@ -72,14 +72,16 @@ class AnthropicWire(Wire):
         max_tokens = family.max_tokens or MAX_TOKENS + (settings.thinking_budget or 0)
         system = schemas.instructions(request, schema)
         # Writing to the cache costs extra, so a lone question is not cached unless asked.
-        cache = bool(tools or request.messages[1:]) if settings.cache is None else settings.cache
+        cache = (
+            bool(tools or len(request.messages) > 1) if settings.cache is None else settings.cache
+        )
         on_vertex = self.vendor.cloud == "vertex"
         return {
             "model": None if on_vertex else self.model,
             "anthropic_version": VERTEX_VERSION if on_vertex else None,
             "max_tokens": settings.max_tokens or max_tokens,
             "system": system if system.strip() else None,
-            "messages": by_role(self._messages(request, thinking), b"content"),
+            "messages": array(self._messages(request, thinking)),
             "stream": self.streaming,
             "tools": array(tools) if tools else None,
             "tool_choice": _tool_choice(request) if tools else None,
@@ -103,13 +105,25 @@ class AnthropicWire(Wire):
         }
         return {"type": "adaptive", **present(options)} if any(options.values()) else None
 
-    def _messages(self, request: ModelRequest, thinking: Block | None) -> list[Any]:
-        encoded = self.encoded(request.messages)
+    def _messages(self, request: ModelRequest, thinking: Block | None) -> list[bytes]:
+        extra, form = request.settings.extra, ""
         if self.family.binds_thinking:
-            thinking = merged(thinking, request.settings.extra.get("thinking", {}))
+            thinking = merged(thinking, extra.get("thinking", {}))
             if "block_binding" not in (thinking or ()):  # as when thinking is off: so we drop them
-                encoded = self.each_once(request.messages, self._unthinking, " unthinking")
-        return _paired(request, encoded) if list in map(type, encoded) else encoded
+                form = " unthinking"
+
+        def turns(messages: Sequence[Message]) -> list[bytes]:
+            encoded = self.encoded(messages)
+            if form:
+                encoded = self.each_once(messages, self._unthinking, form)
+            if list in map(type, encoded):
+                encoded = _paired(messages, encoded, bool(extra.keys() & {"tools", "mcp_servers"}))
+            return by_role(encoded, b"content")
+
+        return self.conversation(request.messages, turns, form)
+
+    def stands_alone(self, reply: Message) -> bool:
+        return not isinstance(self.encoded([reply])[0], list)
 
     def _unthinking(self, message: Message) -> Encoded:
         if isinstance(message, AssistantMessage):
@@ -158,14 +172,13 @@ def _unpaired(blocks: Iterable[Block]) -> set[str]:
     return {id for id, count in counts.items() if count == 1}
 
 
-def _paired(request: ModelRequest, encoded: list[Any]) -> list[Any]:
+def _paired(messages: Sequence[Message], encoded: list[Any], has_server_tools: bool) -> list[Any]:
     """Leave out each server's call that has no result, and each result that has no call.
 
     A result may come in the reply after its call's, so the last reply's calls may still wait.
     """
     lone = _unpaired(block for each in encoded if isinstance(each, list) for block in each)
-    last = max(n for n, message in enumerate(request.messages) if message.role != "tool")
-    has_server_tools = request.settings.extra.keys() & {"tools", "mcp_servers"}
+    last = max(n for n, message in enumerate(messages) if message.role != "tool")
     if isinstance(encoded[last], list) and (has_server_tools or last == len(encoded) - 1):
         lone -= {str(block.get("id")) for block in encoded[last]}
     return [

@@ -1,6 +1,7 @@
 """Google's Gemini protocol, `generateContent`."""
 
 from base64 import b64encode
+from collections.abc import Sequence
 from typing import Any
 from urllib.parse import quote, urlsplit
 
@@ -59,14 +60,16 @@ class GeminiWire(Wire):
             "responseJsonSchema": schema,
         }
         system = schemas.instructions(request, schema)
-        encoded = self.encoded(request.messages)
         return {
-            "contents": by_role(encoded, b"parts"),
+            "contents": array(self.conversation(request.messages, self._turns)),
             "systemInstruction": {"parts": [{"text": system}]} if system else None,
             "tools": array([dumps({"functionDeclarations": array(tools)})]) if tools else None,
             "toolConfig": _tool_config(request.tool_choice),
             "generationConfig": present(generation) or None,
         }
+
+    def _turns(self, messages: Sequence[Message]) -> list[bytes]:
+        return by_role(self.encoded(messages), b"parts")
 
     def encode(self, message: Message) -> tuple[bytes, ...]:
         """A message's role, and its parts."""

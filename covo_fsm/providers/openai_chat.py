@@ -46,7 +46,9 @@ class ChatWire(Wire):
             request = evolve(request, tools=())
         settings, vendor, choice = request.settings, self.vendor, request.tool_choice
         system, response_format = self._output_mode(request)
-        messages = self._messages(request, system)
+        messages = self.conversation(request.messages, self._messages)
+        if system:
+            messages.insert(0, dumps({"role": "system", "content": system}))
         tools = self.each_once(request.tools, _tool)
         named = choice not in (None, "auto", "none", "required")
         return {
@@ -85,14 +87,11 @@ class ChatWire(Wire):
         system = schemas.instructions(request, vendor.shows_schema)
         return system, {"type": "json_schema", "json_schema": mode}
 
-    def _messages(self, request: ModelRequest, system: str) -> list[bytes]:
-        encoded = self.encoded(request.messages)
+    def _messages(self, messages: Sequence[Message]) -> list[bytes]:
+        encoded = self.encoded(messages)
         if not self.vendor.user_after_result or tuple in map(type, encoded):
-            encoded = _after_results(request.messages, encoded, self.vendor.user_after_result)
-        encoded = prompts_joined(encoded, "text")
-        if system:
-            encoded.insert(0, dumps({"role": "system", "content": system}))
-        return encoded
+            encoded = _after_results(messages, encoded, self.vendor.user_after_result)
+        return prompts_joined(encoded, "text")
 
     def _id(self, id: str) -> str:
         return fitting_id(id, re.compile(self.vendor.call_id))

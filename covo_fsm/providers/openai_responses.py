@@ -1,6 +1,7 @@
 """OpenAI's Responses protocol: the requests. Every request carries the whole history."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from covo_fsm._support.json import dumps
@@ -50,11 +51,10 @@ class ResponsesWire(Wire):
             }
         effort = settings.reasoning_effort
         named = choice not in (None, "auto", "none", "required")
-        items = list(filter(None, self.encoded(request.messages)))
         return {
             "model": self.model,
             "instructions": schemas.instructions(request, schema) or None,
-            "input": array(prompts_joined(items, "input_text")),
+            "input": array(self.conversation(request.messages, self._items)),
             "stream": self.streaming,
             "store": False,
             "tools": array(tools) if tools else None,
@@ -67,6 +67,9 @@ class ResponsesWire(Wire):
             "include": ENCRYPTED_REASONING if effort or self.family.reasons else None,
             "text": text,
         }
+
+    def _items(self, messages: Sequence[Message]) -> list[bytes]:
+        return prompts_joined(list(filter(None, self.encoded(messages))), "input_text")
 
     def encode(self, message: Message) -> bytes:
         """A message's items."""

@@ -15,6 +15,7 @@ from covo_fsm._support.log import logger
 from covo_fsm.errors import InvalidHistory, UnsupportedContent, UsageError
 from covo_fsm.messages import AssistantMessage, Image, Message, UserMessage
 from covo_fsm.model import ModelRequest, SearchSpec, ToolSpec
+from covo_fsm.providers import stretches
 from covo_fsm.providers.families import Family
 from covo_fsm.providers.reader import NONSENSE, Reader
 from covo_fsm.providers.search import OPTIONS, SWITCHES
@@ -73,7 +74,7 @@ class Wire:
             request = self._in_its_terms(request)
         if SearchSpec in map(type, request.tools):
             request = self._with_search_as_extra(request)
-        fields, extra = present(self.fields(_with_turns_to_go_on(request))), request.settings.extra
+        fields, extra = present(self.fields(request)), request.settings.extra
         return dumps(merged(fields, extra) if extra else fields)
 
     def _in_its_terms(self, request: ModelRequest) -> ModelRequest:
@@ -129,6 +130,26 @@ class Wire:
         """One message in the form that `body` puts together. Raises `UnsupportedContent`."""
         raise NotImplementedError
 
+    def conversation(
+        self,
+        messages: Sequence[Message],
+        join: Callable[[Sequence[Message]], list[bytes]],
+        form: str = "",
+    ) -> list[bytes]:
+        """The items of a request's array of messages. `join` gives them for any part of it."""
+        if len(messages) < 2 * stretches.LENGTH:
+            return join(_with_turns_to_go_on(messages))
+        way = stretches.Stretches(
+            f"{self._cache_key}{form} stretch",
+            lambda part: join(_with_turns_to_go_on(part)),
+            self.stands_alone,
+        )
+        return list(filter(None, way.items(messages)))
+
+    def stands_alone(self, reply: Message) -> bool:
+        """Whether a reply is sent the same whatever other replies there are."""
+        return True
+
     def encoded(self, messages: Iterable[Message]) -> list[Any]:
         """Each message as `encode` gives it, if the vendor takes what it has attached."""
         return self.each_once(messages, self._encode_if_taken)
@@ -168,23 +189,20 @@ class Wire:
         return [i.encoded.get(key) or i.encoded.setdefault(key, encode(i)) for i in items]
 
 
-def _with_turns_to_go_on(request: ModelRequest) -> ModelRequest:
+def _with_turns_to_go_on(messages: Sequence[Message]) -> Sequence[Message]:
     """Put a user's turn between a finished reply and the next: most models refuse to add to one.
 
     It stays in later requests, as caches and signed thinking depend on what came before.
     """
-    kinds = [*map(type, request.messages), AssistantMessage]
+    kinds = [*map(type, messages), AssistantMessage]
     if (AssistantMessage, AssistantMessage) not in pairwise(kinds):  # as nearly always
-        return request
-    places = [
-        place
-        for place, (message, following) in enumerate(pairwise((*request.messages, NEXT_REPLY)), 1)
-        if message.role == following.role == "assistant" and not message.unfinished
-    ]
-    messages = list(request.messages)
-    for place in reversed(places):
-        messages.insert(place, GO_ON)
-    return evolve(request, messages=tuple(messages))
+        return messages
+    spaced = []
+    for message, following in pairwise((*messages, NEXT_REPLY)):
+        spaced.append(message)
+        if message.role == following.role == "assistant" and not message.unfinished:
+            spaced.append(GO_ON)
+    return spaced
 
 
 def array(items: Sequence[bytes]) -> msgspec.Raw:
@@ -197,7 +215,7 @@ def spliced(blocks: Iterable[Any]) -> bytes:
     return dumps(list(blocks))[1:-1]
 
 
-def by_role(messages: Iterable[Sequence[bytes]], field: bytes) -> msgspec.Raw:
+def by_role(messages: Iterable[Sequence[bytes]], field: bytes) -> list[bytes]:
     """Messages joined into turns. Each is a role, its blocks, and any for a user's turn after it.
 
     The role "tool" is the user's, in a turn that holds nothing else.
@@ -216,7 +234,7 @@ def by_role(messages: Iterable[Sequence[bytes]], field: bytes) -> msgspec.Raw:
             role, blocks, after = message[0], [], []
         blocks.append(message[1])
         after += message[2:]
-    return array(turns)
+    return turns
 
 
 def prompt(content: bytes) -> bytes:

@@ -14,6 +14,7 @@ from covo_fsm.runtime.config import Config
 from covo_fsm.runtime.decisions import decided_calls
 from covo_fsm.runtime.governor import has_rules_below
 from covo_fsm.runtime.run import Errand, RunInput
+from covo_fsm.sessions.loading import open_session
 from covo_fsm.sessions.session import Session, check_session_id
 
 LONGEST_POLL = 0.25
@@ -38,7 +39,7 @@ async def take_session(
     deadline, wait = monotonic() + patience, 0.005
     while True:
         try:
-            return await Session.open(config.store, session_id)
+            return await open_session(config.store, session_id)
         except SessionBusy:
             if (left := deadline - monotonic()) <= 0:
                 raise

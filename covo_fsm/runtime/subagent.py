@@ -20,7 +20,7 @@ from covo_fsm.hooks.contexts import ToolContext, current_run
 from covo_fsm.machine.events import AgentEnd, AgentEvent, ToolExecutionStart, TurnEnd
 from covo_fsm.result import Resumption, RunResult
 from covo_fsm.sessions import encode, import_session
-from covo_fsm.sessions.session import Session
+from covo_fsm.sessions.loading import read_session
 from covo_fsm.stores.memory import MemoryStore
 from covo_fsm.tools.definition import Tool, ToolOptions, from_function
 
@@ -78,8 +78,8 @@ class _WatchedStore(MemoryStore):
     is_scratch = True
     after_write: Callable[[], Awaitable[None]] | None = None
 
-    async def open(self, session_id: str) -> Any:
-        journal = await super().open(session_id)
+    async def open(self, session_id: str, *, skip: int = 0) -> Any:
+        journal = await super().open(session_id, skip=skip)
 
         async def append(records: Sequence[bytes], *, checkpoint: bool = False) -> None:
             await journal.append(records, checkpoint=checkpoint)
@@ -134,7 +134,7 @@ class _Child:
             self.context._host.spend(*child.spent)
 
     async def _pause(self, session_id: str) -> ToolPaused:
-        session = await Session.read(self.store, session_id)
+        session = await read_session(self.store, session_id)
         records = [encode(record).decode() for record in session.records()]
         memo = {"session": session_id, "records": records, "tools_run": sorted(self.tools_run)}
         return ToolPaused(session.pending, memo)

@@ -23,6 +23,12 @@ class History:
         for message in messages:
             self.append(message)
 
+    def __copy__(self) -> "History":
+        other = History()
+        for name in self.__slots__:
+            setattr(other, name, getattr(self, name).copy())
+        return other
+
     def append(self, message: Message) -> None:
         """Add a message, or raise `InvalidHistory`."""
         if isinstance(message, ToolResult):

@@ -3,6 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Collection, Iterable, Sequence
+from copy import copy, deepcopy
 from typing import Any, Self
 
 import msgspec
@@ -31,7 +32,7 @@ from covo_fsm.sessions.records import (
     StateRecord,
     UsageRecord,
     decode,
-    encode,
+    one_write,
 )
 from covo_fsm.sessions.store import Journal, Store
 from covo_fsm.spending import Spend
@@ -57,8 +58,8 @@ class Session:
     `state`, `inbox`, `limits` and `spent` are changed in place, and are written with the next one.
     """
 
-    def __init__(self, messages: Iterable[Message] = ()) -> None:
-        self.id: str | None = None
+    def __init__(self, messages: Iterable[Message] = (), id: str | None = None) -> None:
+        self.id = id
         self.history = History(messages)
         self.calls = {id: OpenCall(id, "started", _new_id()) for id in self.history.open_calls}
         self.jobs: dict[str, Job] = {}
@@ -69,6 +70,7 @@ class Session:
         self.limits: dict[str, ModelLimits] = {}  # by model
         self.stage: str | None = None
         self.memory: dict[str, dict[str, Any]] = {}  # of rules, by name and then by key
+        self.size = 0  # of its journal since the last checkpoint, in bytes
         self.is_scratch = False  # whether its id lasts only as long as a call of a sub-agent
         self.state_error: UsageError | None = None
         # Ids that were ever pending. If one came back, a late decision could hit a new call.
@@ -81,40 +83,34 @@ class Session:
     # Reading
 
     @classmethod
-    async def open(cls, store: Store, session_id: str) -> Self:
-        """Hold a session for a run."""
-        check_session_id(session_id)
-        journal = await store.open(session_id)
-        try:
-            session = cls.of(journal.records, session_id)
-        except BaseException:
-            await journal.close()
-            raise
-        session._journal = journal
-        session.is_scratch = getattr(store, "is_scratch", False)
-        return session
-
-    @classmethod
-    async def read(cls, store: Store, session_id: str) -> Self:
-        """Look at a session without holding it."""
-        check_session_id(session_id)
-        return cls.of(await store.read(session_id), session_id)
-
-    @classmethod
     def of(cls, lines: Iterable[bytes | str], session_id: str) -> Self:
         """What some encoded records add up to. Raises `StoreError`."""
-        session = cls()
-        session.id = session_id
-        for number, line in enumerate(lines, 1):
+        session = cls(id=session_id)
+        session.read_on(lines)
+        return session
+
+    def read_on(self, lines: Iterable[bytes | str], already_read: int = 0) -> None:
+        """Add encoded records to those that it was read from. Raises `StoreError`."""
+        for number, line in enumerate(lines, already_read + 1):
             try:
-                session._apply(decode(line))
+                self._apply(decode(line))
+                self.size += len(line)
             except UNREADABLE as error:
                 problem = "it is nested too deep" if type(error) is RecursionError else error
-                where = f"record {number} of session {session_id!r}"
+                where = f"record {number} of session {self.id!r}"
                 raise StoreError(f"cannot read {where}: {problem}") from None
-        session._stored = dumps(session.state), *session._inbox_and_limits()
-        session._spent_stored = len(session.spent)
-        return session
+        self._stored = dumps(self.state), *self._inbox_and_limits()
+        self._spent_stored = len(self.spent)
+
+    def __copy__(self) -> Self:
+        """A session as it was read, to be changed apart from this one."""
+        other = object.__new__(type(self))
+        vars(other).update({name: copy(value) for name, value in vars(self).items()})
+        other.state = loads(self._stored[0])
+        other.memory = {rule: values.copy() for rule, values in self.memory.items()}
+        if self.calls or self.jobs:  # tools are given what is in these
+            other.calls, other.jobs = deepcopy((self.calls, self.jobs))
+        return other
 
     def _apply(self, record: Record) -> None:
         match record:
@@ -208,6 +204,10 @@ class Session:
 
     # Writing
 
+    def write_to(self, journal: Journal, is_scratch: bool) -> None:
+        """From now on, write to the journal that it was read from."""
+        self._journal, self.is_scratch = journal, is_scratch
+
     def begin_in(self, stage: str) -> None:
         """Give the session its first stage, unless it has one. That alone is not written."""
         if self.stage is None:
@@ -250,8 +250,9 @@ class Session:
             changed = [] if now == self._stored else self._changes_to(*now)
             spent = tuple(self.spent[self._spent_stored :])
             if written := [*(_with_spent(records, spent) if spent else records), *changed]:
-                await self._journal.append(list(map(encode, (*self._first, *written))))
-                self._first = []
+                lines = one_write((*self._first, *written), self.size)
+                await self._journal.append(lines)
+                self._first, self.size = [], self.size + sum(map(len, lines))
             self._spent_stored += len(spent)
             self._stored = now
         for record in records:
@@ -289,7 +290,7 @@ class Session:
     async def become(self, records: Sequence[Record]) -> None:
         """Replace the whole session with what these records add up to, in one write."""
         assert self._journal is not None and self.id is not None
-        lines = list(map(encode, records))
+        lines = one_write(records)
         other = self.of(lines, self.id)
         await self._journal.append(lines, checkpoint=True)
         vars(self).update(vars(other) | {"_journal": self._journal})
@@ -304,10 +305,11 @@ class Session:
     async def _checkpoint(self, history: History, limits: dict[str, ModelLimits]) -> None:
         if self._journal is not None:
             now = self._snapshot(), *self._inbox_and_limits(limits)
-            lines = list(map(encode, self._restated(history, *now)))
+            lines = one_write(self._restated(history, *now))
             spent = len(self.spent)
             await self._journal.append(lines, checkpoint=True)
             self._stored, self._first, self._spent_stored = now, [], spent
+            self.size = sum(map(len, lines))
 
     def records(self) -> list[Record]:
         """The fewest records that add up to this session."""

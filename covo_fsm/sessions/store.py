@@ -27,7 +27,10 @@ class Journal(Protocol):
 
 @runtime_checkable
 class Store(Protocol):
-    """Keeps sessions. It may also have `async def aclose()`, to let go of idle resources."""
+    """Keeps sessions. It may also have `async def aclose()`, to let go of idle resources.
+
+    Its `open` and `read` may take `skip: int = 0`, and leave out so many records at the start.
+    """
 
     async def open(self, session_id: str) -> Journal:
         """Hold a session, new or old. Raises `SessionBusy` while another journal holds it."""

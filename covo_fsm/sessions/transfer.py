@@ -7,7 +7,7 @@ from typing import Any
 from covo_fsm.errors import InvalidFormat, InvalidHistory, SessionNotFound, StoreError, UsageError
 from covo_fsm.messages import Message
 from covo_fsm.sessions.chat_form import from_chat_completions
-from covo_fsm.sessions.records import Record, encode
+from covo_fsm.sessions.records import Record, encode, one_write
 from covo_fsm.sessions.session import Session, check_session_id
 from covo_fsm.sessions.store import Store
 
@@ -72,7 +72,7 @@ async def create_session(
 async def write_new(store: Store, session_id: str, records: Iterable[Record]) -> None:
     """Write a whole session in one step. Raises `UsageError` if there is one with this id."""
     check_session_id(session_id)
-    lines = list(map(encode, records))
+    lines = one_write(records)
     journal = await store.open(session_id)
     try:
         if journal.records:

@@ -31,19 +31,22 @@ class MemoryStore:
         self._has_warned = False
         self._lock = threading.Lock()
 
-    async def open(self, session_id: str) -> "_MemoryJournal":
+    async def open(self, session_id: str, *, skip: int = 0) -> "_MemoryJournal":
         """Hold a session."""
         with self._lock:
             self._require_free(session_id)
-            journal = _MemoryJournal(self, session_id, self._current.of(session_id))
+            journal = _MemoryJournal(self, session_id, self._current.of(session_id, skip))
             self._held[session_id] = journal
         return journal
 
-    async def read(self, session_id: str, *, superseded: bool = False) -> Sequence[bytes]:
+    async def read(
+        self, session_id: str, *, superseded: bool = False, skip: int = 0
+    ) -> Sequence[bytes]:
         """A session's records."""
         with self._lock:
-            earlier = self._superseded.of(session_id) if superseded else []
-            return earlier + self._current.of(session_id)
+            if superseded:
+                return (self._superseded.of(session_id) + self._current.of(session_id))[skip:]
+            return self._current.of(session_id, skip)
 
     async def delete(self, session_id: str) -> None:
         """Erase a session."""
@@ -101,8 +104,8 @@ class _Records:
         self.by_session: OrderedDict[str, list[bytes]] = OrderedDict()
         self.size = 0
 
-    def of(self, session_id: str) -> list[bytes]:
-        return list(self.by_session.get(session_id, ()))
+    def of(self, session_id: str, skip: int = 0) -> list[bytes]:
+        return self.by_session.get(session_id, [])[skip:]
 
     def add(self, session_id: str, records: Sequence[bytes]) -> None:
         self.by_session.setdefault(session_id, []).extend(records)

@@ -63,11 +63,11 @@ class PostgresStore:
     def __repr__(self) -> str:
         return f"PostgresStore({self._server.name!r}, schema={self.schema!r})"
 
-    async def open(self, session_id: str) -> "_PostgresJournal":
+    async def open(self, session_id: str, *, skip: int = 0) -> "_PostgresJournal":
         """Hold a session."""
         journal = _PostgresJournal(self, session_id)
         try:
-            await self._pool.value.call(journal.take)
+            await self._pool.value.call(partial(journal.take, skip))
         except SessionBusy:
             raise
         except BaseException:  # the lease may be taken even so
@@ -76,10 +76,12 @@ class PostgresStore:
             raise
         return journal
 
-    async def read(self, session_id: str, *, superseded: bool = False) -> Sequence[bytes]:
+    async def read(
+        self, session_id: str, *, superseded: bool = False, skip: int = 0
+    ) -> Sequence[bytes]:
         """A session's records."""
         return await self._pool.value.call(
-            lambda db: db.run(sql.READ, key=_key(session_id), superseded=superseded)
+            lambda db: db.run(sql.READ, key=_key(session_id), superseded=superseded, skip=skip)
         )
 
     async def delete(self, session_id: str) -> None:
@@ -171,7 +173,7 @@ class _PostgresJournal:
     def _run(self, db: Connection, statement: str, **values: Any) -> list[Any]:
         return db.run(statement, key=self.key, holder=self.holder, lease=LEASE_SECONDS, **values)
 
-    def take(self, db: Connection) -> None:
+    def take(self, skip: int, db: Connection) -> None:
         with self._lock:
             if self._is_closed:
                 return
@@ -180,7 +182,7 @@ class _PostgresJournal:
             self._leases.keep(self)
             (self._length,) = taken
             if self._length:  # a statement of its own sees the last holder's last write
-                self.records = self._run(db, sql.READ, superseded=False)
+                self.records = self._run(db, sql.READ, superseded=False, skip=skip)
 
     async def append(self, records: Sequence[bytes], *, checkpoint: bool = False) -> None:
         if self._is_over:

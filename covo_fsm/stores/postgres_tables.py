@@ -71,7 +71,7 @@ RELEASE = f"""
     UPDATE $schema.sessions SET holder = NULL, expires = NULL WHERE {IS_MINE} AND length > 0
 """
 READ = """
-    SELECT record FROM $schema.records WHERE key = $key AND place >= (
+    SELECT record FROM $schema.records WHERE key = $key AND place >= $skip + (
         SELECT CASE WHEN $superseded THEN 0 ELSE start END
         FROM $schema.sessions WHERE key = $key
     ) ORDER BY place

@@ -59,26 +59,27 @@ class SQLiteStore:
         self._log_is_clean = True  # of the sessions that were deleted
         self.path = self._database.path
 
-    async def open(self, session_id: str) -> "_SQLiteJournal":
+    async def open(self, session_id: str, *, skip: int = 0) -> "_SQLiteJournal":
         """Hold a session."""
         journal = _SQLiteJournal(self, session_id)
         try:
-            await self._worker.call(journal.take)
+            await self._worker.call(partial(journal.take, skip))
         except BaseException as error:
             if not isinstance(error, Exception):  # cancelled, and the lease may be taken even so
                 await journal.close()
             raise
         return journal
 
-    async def read(self, session_id: str, *, superseded: bool = False) -> Sequence[bytes]:
+    async def read(
+        self, session_id: str, *, superseded: bool = False, skip: int = 0
+    ) -> Sequence[bytes]:
         """A session's records."""
 
         def read() -> list[bytes]:
             with self._database.transaction(write=False) as db:
                 query = "SELECT start FROM sessions WHERE id = ?"
                 (start,) = db.execute(query, [_key(session_id)]).fetchone() or [None]
-                rows = _rows(db, keys_around(start)[0] if start and superseded else start)
-                return list(rows.values())
+                return _records(db, keys_around(start)[0] if start and superseded else start, skip)
 
         return await self._worker.call(read)
 
@@ -139,12 +140,18 @@ def _start_if_free(db: sqlite3.Connection, session_id: str) -> int | None:
     return start
 
 
-def _rows(db: sqlite3.Connection, start: int | None) -> dict[int, bytes]:
-    """A session's records from the key `start` on, by key."""
+def _records(db: sqlite3.Connection, start: int | None, skip: int) -> list[bytes]:
+    """A session's records from the key `start` on."""
     if start is None:
-        return {}
-    query = "SELECT key, CAST(record AS BLOB) FROM records WHERE key BETWEEN ? AND ? ORDER BY key"
-    return dict(db.execute(query, [start, keys_around(start)[1]]))
+        return []
+    query = "SELECT CAST(record AS BLOB) FROM records WHERE key BETWEEN ? AND ? ORDER BY key"
+    return [record for (record,) in db.execute(query, [start + skip, keys_around(start)[1]])]
+
+
+def _next_key(db: sqlite3.Connection, start: int) -> int:
+    query = "SELECT max(key) FROM records WHERE key BETWEEN ? AND ?"
+    (last,) = db.execute(query, [start, keys_around(start)[1]]).fetchone()
+    return start if last is None else int(last) + 1
 
 
 class _SQLiteJournal:
@@ -156,7 +163,7 @@ class _SQLiteJournal:
         self.records: Sequence[bytes] = ()
         self._next: int | None = None
 
-    def take(self) -> None:
+    def take(self, skip: int) -> None:
         try:
             with self.store._database.transaction() as db:
                 start = _start_if_free(db, self.session_id)
@@ -164,9 +171,8 @@ class _SQLiteJournal:
                 db.execute(
                     "REPLACE INTO sessions VALUES (?, ?, ?, ?, ?, ?)", [self.key, start, *lease]
                 )
-                rows = _rows(db, start)
-                self.records = list(rows.values())
-                self._next = max(rows) + 1 if rows else start
+                self.records = _records(db, start, skip)
+                self._next = start and _next_key(db, start)
                 _held.value[self.holder] = self
         except BaseException:
             _held.value.pop(self.holder, None)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from covo_fsm._support.sqlite import Format
 
-# A record's key is its session's number times SPAN, plus a number that rises within the session.
+# A record's key is its session's number times SPAN, plus its place within the session.
 # So a session is one range of keys, and a commit touches no index.
 SPAN = 2**32
 SESSIONS = """CREATE TABLE sessions (
@@ -31,16 +31,20 @@ def _join_pieces(db: sqlite3.Connection) -> None:
     db.execute("ALTER TABLE records RENAME TO pieces")
     db.execute(RECORDS)
     query = "SELECT key, CAST(piece AS BLOB), more FROM pieces WHERE key BETWEEN ? AND ? ORDER BY 1"
+    starts = dict(db.execute("SELECT start, id FROM sessions"))
     # A session at a time, so that the next one can use the pages that this one frees.
     while (key := db.execute("SELECT min(key) FROM pieces").fetchone()[0]) is not None:
         keys = keys_around(key)
-        db.executemany("INSERT INTO records VALUES (?, ?)", _joined(db.execute(query, keys)))
+        for new_key, (old_key, record) in enumerate(_joined(db.execute(query, keys)), key):
+            db.execute("INSERT INTO records VALUES (?, ?)", [new_key, record])
+            if old_key in starts:
+                db.execute("UPDATE sessions SET start = ? WHERE id = ?", [new_key, starts[old_key]])
         db.execute("DELETE FROM pieces WHERE key BETWEEN ? AND ?", keys)
     db.execute("DROP TABLE pieces")
 
 
 def _joined(rows: Iterable[tuple[int, bytes, bool]]) -> Iterator[tuple[int, bytes]]:
-    """Each record keeps the key of its first piece, which `sessions.start` may name."""
+    """Each record with the key of its first piece, which `sessions.start` may name."""
     pieces: dict[int, bytes] = {}
     for key, piece, more in rows:
         pieces[key] = piece
