@@ -1,13 +1,17 @@
-"""A support flow behind FastAPI, with a page that shows the stage. The store is support.db.
+"""A support flow behind FastAPI, with a page that shows the stage.
 
 pip install "covo-fsm[ag-ui]" fastapi uvicorn
 python app.py [MODEL] [--port 8000]    # such as openai:gpt-6-luna; with none, a scripted model
 covo-fsm diagram --agent app.py:make_agent
+
+The chats are in support.db, and the orders in shop.db. Delete both to start afresh.
 """
 
 import argparse
 import re
-from contextlib import asynccontextmanager
+import sqlite3
+from contextlib import asynccontextmanager, closing
+from dataclasses import dataclass
 from pathlib import Path
 
 import uvicorn
@@ -22,41 +26,66 @@ from covo_fsm.stores import SQLiteStore
 from covo_fsm.testing import ScriptedProvider, call
 
 
-def sample_orders():
-    """By customer. A shop has these in its database; here a restart resets them."""
-    return {
-        "customer-1": {"A1": {"item": "a kettle", "euros": 80, "status": "delivered"}},
-        "customer-2": {"B2": {"item": "a lamp", "euros": 45, "status": "on its way"}},
-    }
+SAMPLE_ORDERS = [
+    ("A1", "customer-1", "a kettle", 80, "delivered"),
+    ("B2", "customer-2", "a lamp", 45, "on its way"),
+]
 
 
-def find(context, order):
-    """`deps` holds the caller's own orders, so the model cannot be talked into another's."""
-    if order not in context.deps:
+def query(file, statement, *values):
+    """Run one statement on the shop's database, commit it, and return its rows."""
+    with closing(sqlite3.connect(file)) as database, database:
+        database.row_factory = sqlite3.Row
+        return database.execute(statement, values).fetchall()
+
+
+def open_shop(file, orders=SAMPLE_ORDERS):
+    query(file, "CREATE TABLE IF NOT EXISTS orders (id PRIMARY KEY, customer, item, euros, status)")
+    for order in orders:
+        query(file, "INSERT OR IGNORE INTO orders VALUES (?, ?, ?, ?, ?)", *order)
+
+
+@dataclass
+class Account:
+    """A run's `deps`: the caller's own orders, so the model cannot be talked into another's."""
+
+    shop: Path
+    customer: str
+
+    def find(self, order):
+        statement = "SELECT * FROM orders WHERE id = ? AND customer = ?"
+        if rows := query(self.shop, statement, order, self.customer):
+            return rows[0]
         raise Deny(f"There is no order {order} on this account.")
-    return context.deps[order]
+
+    def mark_refunded(self, order):
+        """One statement checks and writes, since two chats can pass a guard together."""
+        statement = """UPDATE orders SET status = 'refunded'
+            WHERE id = ? AND customer = ? AND status != 'refunded' RETURNING id"""
+        if not query(self.shop, statement, order, self.customer):
+            raise Deny(f"Order {order} has been refunded already.")
 
 
 @tool
-def look_up(context: ToolContext, order: str) -> str:
+def look_up(context: ToolContext[Account], order: str) -> str:
     """Tell what an order holds, what it cost and where it is."""
-    return "Order {} is {item} for {euros} euros. It is {status}.".format(
-        order, **find(context, order)
-    )
+    found = context.deps.find(order)
+    return "Order {id} is {item} for {euros} euros. It is {status}.".format_map(found)
 
 
 def check_refund(context):
     """A guard runs before anyone is asked to approve, and again after."""
-    order = find(context, context.arguments["order"])
-    if order["status"] == "refunded" or not 0 < context.arguments["euros"] <= order["euros"]:
-        raise Deny("That order has been refunded already, or did not cost that much.")
+    order = context.deps.find(context.arguments["order"])
+    if order["status"] == "refunded":
+        raise Deny(f"Order {order['id']} has been refunded already.")
+    if not 0 < context.arguments["euros"] <= order["euros"]:
+        raise Deny(f"Order {order['id']} did not cost that much.")
 
 
 @tool(needs_approval=True)
-async def refund(context: ToolContext, order: str, euros: int) -> str:
+def refund(context: ToolContext[Account], order: str, euros: int) -> str:
     """Pay an order back."""
-    check_refund(context)  # two chats can pass the guard together
-    find(context, order)["status"] = "refunded"
+    context.deps.mark_refunded(order)
     return f"I have refunded {euros} euros for order {order}."
 
 
@@ -81,13 +110,23 @@ def scripted(request):
         return slowly("I can look up an order or refund it. What is its number?")
     if last.role == "user":
         return [*slowly("Let me look that up."), call("look_up", order=order[0])]
-    if last.name == "look_up" and not last.is_error and "refund" in prompt.lower():
+    is_refundable = last.name == "look_up" and not last.is_error and "refunded" not in last.text
+    if is_refundable and "refund" in prompt.lower():
         euros = int(re.search(r"(\d+) euros", last.text)[1])
         return [
             *slowly(f"{last.text} Please confirm."),
             call("refund", order=order[0], euros=euros),
         ]
-    return slowly(last.text)
+    return slowly(in_plain_words(last) if last.is_error else last.text)
+
+
+def in_plain_words(error):
+    """An error is written for the model, which does not read it out to a customer."""
+    if ours := re.search(r"(There is no order|Order) \w+ [^.]*\.", error.text):
+        return ours[0]
+    if error.decided_by and not error.approved:
+        return "All right, I have not refunded it."
+    return "Sorry, I could not finish that. Our staff will check it."
 
 
 def slowly(text):
@@ -105,13 +144,14 @@ def make_agent(model=None, database="support.db"):
 
 
 def create_app(model=None, database="support.db"):
-    orders = sample_orders()
+    shop = Path(database).with_name("shop.db")
+    open_shop(shop)
     agent = make_agent(model, database)
 
     async def stand_in_sign_in(request: Request) -> Caller | None:
         """NOT A SIGN-IN: it believes a header. Check your session cookie or token here."""
         user = request.headers.get("x-demo-user")
-        return Caller(user, deps=orders[user]) if user in orders else None
+        return Caller(user, Account(shop, user)) if user in ("customer-1", "customer-2") else None
 
     @asynccontextmanager
     async def lifespan(app):

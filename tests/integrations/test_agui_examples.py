@@ -7,7 +7,7 @@ import sys
 import httpx
 import pytest
 
-from covo_fsm import Approve
+from covo_fsm import Approve, Deny
 from covo_fsm.testing import ScriptedProvider, call
 from tests.integrations.agui_support import answer, parse, say, text_of
 from tests.support import ROOT
@@ -26,14 +26,18 @@ def test_the_worker_does_a_redelivered_job_once(tmp_path):
 
 async def test_the_support_flow_refunds_only_an_order_that_it_has_looked_up(tmp_path):
     app = runpy.run_path(ROOT / "examples/support/app.py")
-    orders = {name: {"item": "a cup", "euros": 5, "status": "sent"} for name in ("A1", "A2")}
+    orders = "A1", "A2"
+    app["open_shop"](tmp_path / "shop.db", [(name, "ada", "a cup", 5, "sent") for name in orders])
+    account = app["Account"](tmp_path / "shop.db", "ada")
     first, second = (call("refund", order=name, euros=5) for name in orders)
     model = ScriptedProvider([first, [call("look_up", order="A1"), second, first], "Done."])
     async with app["make_agent"](model, tmp_path / "s.db") as agent:
-        (waiting,) = (await agent.run("Refund both.", session_id="s", deps=orders)).pending
-        result = await agent.resume("s", {waiting.id: Approve()}, deps=orders)
+        (waiting,) = (await agent.run("Refund both.", session_id="s", deps=account)).pending
+        result = await agent.resume("s", {waiting.id: Approve()}, deps=account)
     assert result.stage == "refunded"
-    assert [order["status"] for order in orders.values()] == ["refunded", "sent"]
+    assert [account.find(order)["status"] for order in orders] == ["refunded", "sent"]
+    with pytest.raises(Deny, match="refunded already"):  # as for a chat that has passed the guard
+        account.mark_refunded("A1")
 
 
 @pytest.mark.deep
@@ -53,6 +57,6 @@ def test_the_support_app_refunds_an_own_order_once(tmp_path):
             assert "no order A1" in text_of(run(say("Refund A1"), "customer-2"))
             (interrupt,) = run(say("Refund A1"))[-1]["outcome"]["interrupts"]
             assert "refunded 80 euros" in text_of(run(answer(interrupt, approved=True)))
-            assert "refunded already" in text_of(run(say("Refund A1")))
+            assert "It is refunded" in text_of(run(say("Refund A1")))
         finally:
             server.send_signal(signal.SIGINT)
