@@ -1,8 +1,12 @@
 """A coding agent. It plans first, reads a file before it edits it, and tests before it answers.
 
+pip install "covo-fsm[prices]"
 python coder.py                      # a scripted model mends a sample in a temporary folder
 python coder.py FOLDER TASK MODEL    # such as: shop "Add a discount" openai:gpt-6-luna
 covo-fsm diagram --agent coder.py:make_agent
+
+Then give it another task, or type /undo to take the last one back, with its edits. Ctrl-C stops a
+task, and Ctrl-D ends the program.
 
 Its file tools cannot leave the folder. But tests run the model's code with your rights, so each run
 waits for your approval. To do without that, run them in a container.
@@ -12,11 +16,21 @@ import os
 import subprocess
 import sys
 import tempfile
+import uuid
+from contextlib import suppress
 from pathlib import Path
 
-from covo_fsm import Agent, Approve, Flow, ToolError, tool
+from covo_fsm import Agent, Approve, CovoError, Flow, ToolContext, ToolError, Usage, tool
 from covo_fsm.rules import always, matching, only
 from covo_fsm.testing import ScriptedProvider, call
+
+SESSION = "coder"
+READ_FIRST = "read first"
+
+
+def contents(file):
+    """A file's text, or None. Its line endings stay as they are, so that undo is exact."""
+    return file.read_bytes().decode(errors="surrogateescape") if file.is_file() else None
 
 
 class Workspace:
@@ -40,22 +54,27 @@ class Workspace:
         file = self.locate(call.arguments["path"])
         return file is not None and file.exists()
 
+    def is_as_last_seen(self, call, earlier):
+        """An edit replaces all of a file, so it would lose whatever the model has not seen."""
+        seen = earlier.result if earlier.name == "read" else earlier.arguments["text"]
+        return seen == contents(self.require(call.arguments["path"]))
+
     def list_files(self, path: str = ".") -> list[str]:
         """List what a folder of the project holds."""
         return sorted(file.name for file in self.require(path).iterdir() if self.locate(file))
 
     def read(self, path: str) -> str:
         """Read a file."""
-        file = self.require(path)
-        if not file.is_file():
+        if (text := contents(self.require(path))) is None:
             raise ToolError(f"There is no file {path}.")
-        return file.read_text(encoding="utf-8")
+        return text
 
-    def edit(self, path: str, text: str) -> str:
+    def edit(self, context: ToolContext, path: str, text: str) -> str:
         """Replace the whole text of a file, or create it."""
         file = self.require(path)
+        context.state.setdefault("edits", []).append([str(file), contents(file), text])
         file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(text, encoding="utf-8")
+        file.write_bytes(text.encode())
         return "Written."
 
     @tool(needs_approval=True)
@@ -82,11 +101,17 @@ def make_agent(folder="project", model=None):
     flow.edge("plan", "act", on=submit_plan, unknown="stay")
 
     rules = [
-        only(matching(work.edit, work.file_exists), after=work.read, same="path"),
+        only(
+            matching(work.edit, work.file_exists),
+            after=[work.read, work.edit],
+            same="path",
+            where=work.is_as_last_seen,
+            name=READ_FIRST,
+            reason="Read the file as it is now. The user may have changed it.",
+        ),
         always(work.run_tests, after=work.edit),
     ]
-    model = model or ScriptedProvider(SCRIPT)
-    return Agent(model, tools=[work.list_files, work.read], flow=flow, rules=rules)
+    return Agent(model or scripted(), tools=[work.list_files, work.read], flow=flow, rules=rules)
 
 
 BROKEN = "def total(prices):\n    return max(prices)\n"
@@ -111,23 +136,79 @@ SCRIPT = [
 ]
 
 
+def scripted():
+    replies = iter(SCRIPT)
+    last = "That was all of my script. Try /undo."
+    model = ScriptedProvider(lambda request: [Usage(900, 100), next(replies, last)])
+    model.price = lambda usage: usage.total_tokens / 1_000_000
+    return model
+
+
+def say(text, end="\n"):
+    """A model's text must not be able to send the terminal escape sequences."""
+    print("".join(c for c in text if c.isprintable() or c in "\n\t"), end=end, flush=True)
+
+
 def show(event):
-    if event.type == "tool_execution_start":
-        print(f"{event.name} {event.arguments}")
+    if event.type == "message_update" and event.kind == "text":
+        say(event.delta, end="")
+    elif event.type == "history_append" and event.message.role == "assistant":
+        say("", end="\n" if event.message.text else "")
+    elif event.type == "tool_execution_start":
+        say(f"{event.name} {event.arguments}")
     elif event.type == "tool_skipped" and event.reason == "denied":
-        print(f"  refused: {event.detail!r}")
+        say(f"  refused: {event.detail!r}")
 
 
-def main(folder, task, model=None):
-    with make_agent(folder, model) as agent:
+def ask(agent, question):
+    """Each question comes with what has been spent so far, on tasks that were undone too."""
+    session = agent.session_sync(SESSION)
+    spent = f"{session.usage.total_tokens} tokens"
+    return input(f"[{spent if session.cost is None else f'${session.cost:.4f}'}] {question}")
+
+
+def work_on(agent, task):
+    result = agent.run_sync(task, session_id=SESSION, prompt_id=uuid.uuid4().hex)
+    while result.pending:
+        if ask(agent, "Run the tests? [y/N] ") != "y":
+            say("Stopped. The edits are not tested.")
+            return
+        result = agent.resume_sync(SESSION, {each.id: Approve() for each in result.pending})
+
+
+def undo(agent):
+    """Take back the last task. `rewind` does not touch the world, so the files are up to us."""
+    session = agent.session_sync(SESSION)
+    if not session.prompt_ids:
+        say("There is nothing to undo.")
+        return
+    agent.rewind_sync(SESSION, before=session.prompt_ids[-1])
+    agent.forget_sync(SESSION, READ_FIRST)  # the rule remembers what the model no longer does
+    agent.set_stage_sync(SESSION, "plan")
+    still_made = len(agent.session_sync(SESSION).state.get("edits", []))
+    for name, before, after in reversed(session.state.get("edits", [])[still_made:]):
+        file = Path(name)
+        if contents(file) != after:
+            say(f"Kept {file}, which has changed since.")
+        elif before is None:
+            file.unlink()
+        else:
+            file.write_bytes(before.encode())
+    say("Undone.")
+
+
+def main(folder, line, model=None):
+    with make_agent(folder, model) as agent, suppress(EOFError, KeyboardInterrupt):
         agent.subscribe(show)
-        result = agent.run_sync(task, session_id="task")
-        while result.pending:
-            if input("Run the tests? [y/N] ") != "y":
-                print("Stopped. The edits are not tested.")
-                return
-            result = agent.resume_sync("task", {each.id: Approve() for each in result.pending})
-        print(repr(result.output))
+        while True:
+            try:
+                if line == "/undo":
+                    undo(agent)
+                elif line:
+                    work_on(agent, line)
+            except (CovoError, KeyboardInterrupt) as error:  # its edits can still be undone
+                say(f"\nStopped. {error}")
+            line = ask(agent, "> ").strip()
 
 
 if __name__ == "__main__":

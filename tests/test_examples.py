@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from covo_fsm import Approve
+from covo_fsm import Approve, ProviderError
 from covo_fsm.testing import ScriptedProvider, call, check_trace
 from tests.support import ROOT
 
@@ -66,16 +66,95 @@ def test_triage_takes_each_question_to_its_specialist(example):
     assert [line for line in lines if "refused" in line] == ["  (refused 'list_charges')"]
 
 
-def test_the_coder_plans_reads_and_tests(example):
-    *steps, tests, answer = example("coder.py", typed="y\n").splitlines()
+def test_the_coder_plans_reads_tests_and_undoes_with_a_running_cost(example):
+    *steps, tests, answer, undone, nothing, _ = example(
+        "coder.py", typed="y\n/undo\n/undo\n"
+    ).splitlines()
     expected = ["refused:", "submit_plan", "refused:", "read", "edit", "edit"]
     assert [step.split()[0] for step in steps] == expected
-    assert tests == "Run the tests? [y/N] run_tests {}"
+    assert tests == "[$0.0080] Run the tests? [y/N] run_tests {}"
     assert "a new test shows it" in answer
+    assert undone == "[$0.0090] > Undone."
+    assert nothing == "[$0.0090] > There is nothing to undo."
 
 
 def test_the_coder_runs_no_code_without_a_yes(example):
-    assert example("coder.py", typed="\n").endswith("[y/N] Stopped. The edits are not tested.\n")
+    assert "[y/N] Stopped. The edits are not tested.\n" in example("coder.py", typed="\n")
+
+
+PLAN, TESTS = call("submit_plan", steps=[]), call("run_tests")
+
+
+def edit(text, path="a.py"):
+    return call("edit", path=path, text=text)
+
+
+@pytest.fixture
+def terminal(tmp_path, monkeypatch):
+    """Runs the coder on a.py. It is given lines to read, and the user's own doings in between."""
+    (tmp_path / "a.py").write_bytes(b"one\r\n")
+    main = runpy.run_path(ROOT / "examples/coder.py")["main"]
+
+    def run(replies, *steps):
+        left = list(steps)
+
+        def read_line(question):
+            while left and callable(left[0]):
+                left.pop(0)()
+            if not left:
+                raise EOFError
+            return left.pop(0)
+
+        monkeypatch.setattr("builtins.input", read_line)
+        main(tmp_path, "Go.", ScriptedProvider(replies))
+        return {file.name: file.read_bytes() for file in tmp_path.iterdir()}
+
+    return run
+
+
+READ = call("read", path="a.py")
+TWO_TASKS = [PLAN, READ, edit("two"), TESTS, edit("3"), edit("4"), edit("", "b.py"), TESTS]
+
+
+@pytest.mark.parametrize(("undos", "text"), [(1, b"two"), (2, b"one\r\n")])
+def test_undo_takes_back_the_files_of_one_task_at_a_time(terminal, undos, text):
+    assert terminal(TWO_TASKS, "n", "More.", "n", *["/undo"] * undos) == {"a.py": text}
+
+
+@pytest.mark.parametrize("name", ["a.py", "b.py"])
+def test_undo_keeps_what_the_user_has_written_since(terminal, tmp_path, name, capsys):
+    def write():
+        (tmp_path / name).write_bytes(b"mine \xff")
+
+    files = terminal(TWO_TASKS, "n", "More.", "n", write, "/undo", "/undo")
+    assert files == {"a.py": b"one\r\n"} | {name: b"mine \xff"}
+    assert f"{name}, which has changed since." in capsys.readouterr().out
+
+
+def test_the_coder_does_not_overwrite_what_the_user_has_written_since_it_read(terminal, tmp_path):
+    def write():
+        (tmp_path / "a.py").write_text("mine")
+
+    assert terminal([PLAN, READ, "Seen.", edit("two"), "No."], write, "Edit.") == {"a.py": b"mine"}
+
+
+def test_the_coder_does_not_overwrite_a_file_that_it_cannot_read_exactly(terminal, tmp_path):
+    (tmp_path / "a.py").write_bytes(b"\xff")
+    assert terminal([PLAN, READ, edit("two"), "No."]) == {"a.py": b"\xff"}
+
+
+def test_after_an_undo_the_coder_plans_and_reads_again(terminal, capsys):
+    replies = [PLAN, READ, "Seen.", READ, edit("unplanned"), PLAN, "Planned."]
+    replies += [PLAN, edit("unread"), "No."]
+    assert terminal(replies, "/undo", "Again.", "/undo", "Again.") == {"a.py": b"one\r\n"}
+    assert capsys.readouterr().out.count("refused:") == 2
+
+
+def test_a_reply_streams_and_the_edits_of_a_failed_task_are_undone(terminal, capsys):
+    replies = [PLAN, READ, edit("two"), ProviderError("down")]
+    replies.append(["Half \x1b[2J", ProviderError("cut")])
+    assert terminal(replies, "/undo", "Again.") == {"a.py": b"one\r\n"}
+    assert "Undone.\nHalf [2J\nStopped." in capsys.readouterr().out
 
 
 @pytest.fixture
@@ -83,8 +162,7 @@ def coder(tmp_path):
     """Makes the coder for the folder `project`, with a model that plans and then goes on so."""
     (tmp_path / "project").mkdir()
     make_agent = runpy.run_path(ROOT / "examples/coder.py")["make_agent"]
-    plan = call("submit_plan", steps=[])
-    return lambda *replies: make_agent(tmp_path / "project", ScriptedProvider([plan, *replies]))
+    return lambda *replies: make_agent(tmp_path / "project", ScriptedProvider([PLAN, *replies]))
 
 
 @pytest.mark.parametrize(
