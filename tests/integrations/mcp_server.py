@@ -39,6 +39,9 @@ def respond(message, mode, send):
         case "initialize":
             about = {"serverInfo": {"name": "test", "version": "1"}, "capabilities": {"tools": {}}}
             return {"result": about | {"protocolVersion": params["protocolVersion"]}}
+        case "tools/list" if mode == "changing":
+            with open(sys.argv[1] + ".tools") as file:
+                return json.load(file)
         case "tools/list" if mode == "endless":
             return {"result": {"tools": [], "nextCursor": "again"}}
         case "tools/list" if mode == "crowded":
@@ -57,6 +60,8 @@ def respond(message, mode, send):
 def run_tool(params, send):
     arguments = params.get("arguments", {})
     match params["name"]:
+        case "notify":
+            send({"method": "notifications/tools/list_changed"})
         case "echo":
             return text(arguments["text"])
         case "reply" if "raw" in arguments:

@@ -4,6 +4,8 @@ import asyncio
 import os
 import signal
 import subprocess
+import sys
+from contextlib import nullcontext
 
 import pytest
 
@@ -40,7 +42,7 @@ def server(request, port, tmp_path):
         command = ["sh", "-c", 'echo $$ >> pid; exec node "$0" stdio', SERVER]
         pid = (tmp_path / "pid").read_text
         yield Stdio(command, cwd=tmp_path), lambda: os.kill(int(pid()), signal.SIGKILL)
-        assert not exists(int(pid()))
+        assert not any(exists(int(each)) for each in pid().split())
     else:
         with serving(port) as process:
             yield Http(f"http://127.0.0.1:{port}/mcp"), process.kill
@@ -102,3 +104,42 @@ def test_the_extension_passes_the_conformance_check(tmp_path):
     server = Server(tmp_path)
     check_extension(lambda: server(include=["echo"]))
     assert server.calls() and not any(server.alive())
+
+
+GROWING = [sys.executable, str(ROOT / "tests/live/growing_server.py")]
+
+
+async def until_offered(agent, name):
+    """Over HTTP, a notice comes on a stream of its own."""
+    while name not in (await agent.run("Go")).output.split():  # pytest's timeout ends this
+        await asyncio.sleep(0.02)
+
+
+def names_its_tools():
+    return ScriptedProvider(lambda request: " ".join(tool.name for tool in request.tools))
+
+
+@pytest.mark.parametrize("transport", ["stdio", "http"])
+async def test_a_server_of_the_sdk_gains_tools(transport, port):
+    is_http = transport == "http"
+    server = Http(f"http://127.0.0.1:{port}/mcp") if is_http else Stdio([*GROWING, "first"])
+    with listening(port, *GROWING, "first", str(port)) if is_http else nullcontext():
+        async with Agent(names_its_tools(), extensions=[MCPTools(server)]) as agent:
+            for name in ("second", "third"):
+                await agent.invoke_tool("learn", {"name": name})
+                await until_offered(agent, name)
+            result = await agent.run("Go", model=ScriptedProvider([call("third"), "Done."]))
+    assert result.messages[-2].text == "This is third."
+
+
+async def test_an_http_server_that_restarts_with_other_tools_is_followed(port):
+    agent = Agent(names_its_tools(), extensions=[MCPTools(Http(f"http://127.0.0.1:{port}/mcp"))])
+    with listening(port, *GROWING, "first", str(port)) as process:
+        await until_offered(agent, "first")
+        process.kill()
+    with listening(port, *GROWING, "second", str(port)):
+        async with agent:
+            await until_offered(agent, "second")
+            await agent.invoke_tool("learn", {"name": "third"})
+            await until_offered(agent, "third")
+            assert (await agent.run("Go")).output == "learn second third"

@@ -54,7 +54,10 @@ class Connection:
         self._calls: set[asyncio.Task[Any]] = set()
         self._retired = asyncio.Event()
         self._closing: anyio.CancelScope | None = None
-        self._listed: Future[dict[str, Listed]] = Future()
+        self.tools: dict[str, Listed] = {}
+        self._listing = Listing()
+        self._relisting = asyncio.Lock()
+        self._listed: Future[None] = Future()
         self._ping: Future[None] | None = None
         self._ended: Future[None] = Future()
         for future in (self._listed, self._ended):
@@ -74,9 +77,23 @@ class Connection:
         """Whether it takes new calls."""
         return self._takes_calls and self.is_open
 
-    async def tools(self) -> dict[str, Listed]:
-        """Wait until it is ready. Raises `MCPConnectionError`."""
-        return await asyncio.wrap_future(self._listed)
+    @property
+    def is_current(self) -> bool:
+        """Whether `tools` is the server's list, as far as we have been told."""
+        is_outdated = self._listing.is_stale or self._relisting.locked()
+        return self.is_usable and self._listed.done() and not is_outdated
+
+    async def ready(self) -> None:
+        """Wait until it has connected. Raises `MCPConnectionError`."""
+        await asyncio.wrap_future(self._listed)
+
+    async def refresh(self) -> None:
+        """Bring `tools` up to date. Raises `MCPConnectionError`."""
+        await self.ready()
+        if not self.is_current and (sent := self._start(self._list_again)):
+            await asyncio.wait([asyncio.wrap_future(sent)])
+            if not sent.cancelled() and (why := sent.result()):
+                raise MCPConnectionError(f"{self._server!r} did not list its tools: {why}")
 
     async def checked(self) -> None:
         """After a timeout, wait until the server has shown that it is alive, or been given up."""
@@ -165,13 +182,12 @@ class Connection:
     async def _own(self) -> None:
         try:
             with self._closing_scope(), anyio.move_on_after(self._timeout) as starting:
-                listing = Listing()
-                transport = listing.watching(self._server._open(self._lose))
+                transport = self._listing.watching(self._server._open(self._lose))
                 # A result that breaks the server's own schema is still what the server returned.
                 async with Client(transport, validate_tool_results=False) as self._client:
-                    tools = await listing.read(self._client)
+                    self.tools = await self._listing.read(self._client)
                     starting.deadline = math.inf
-                    self._listed.set_result(tools)
+                    self._listed.set_result(None)
                     await self._retired.wait()
                     await asyncio.sleep(0)  # for a call that has only just been sent over
                     if self._calls:
@@ -182,6 +198,19 @@ class Connection:
         finally:
             self.retire()
             await asyncio.sleep(0)  # likewise: as a task, it is cancelled with the loop
+
+    async def _list_again(self) -> str | None:
+        """Returns what went wrong, if anything did."""
+        try:
+            with anyio.fail_after(self._timeout):
+                async with self._relisting:
+                    if self._listing.is_stale:
+                        self.tools = await self._listing.read(self._client)
+        except Exception as error:
+            if isinstance(error, ConnectionClosedError):
+                self.retire()
+            return self._explain(error)
+        return None
 
     def _lose(self, why: str) -> None:
         self._why_lost = self._why_lost or why

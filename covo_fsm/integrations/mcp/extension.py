@@ -3,10 +3,10 @@
 import hashlib
 import re
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Unpack
 
-from covo_fsm import Agent, Tool, ToolContext, ToolError, ToolOptions, UsageError
+from covo_fsm import Agent, RunContext, Tool, ToolContext, ToolError, ToolOptions, UsageError
 from covo_fsm._support.log import log
 from covo_fsm.integrations.mcp.link import Link
 from covo_fsm.integrations.mcp.listing import Listed
@@ -14,6 +14,9 @@ from covo_fsm.integrations.mcp.results import text_of, value_of
 from covo_fsm.integrations.mcp.transports import Http, Stdio
 
 TOOL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")  # what every provider takes
+
+# For each agent, which server was first to add a tool of each name after it had opened.
+_claims: weakref.WeakKeyDictionary[Agent[Any, Any], dict[str, Link]] = weakref.WeakKeyDictionary()
 
 
 class MCPTools:
@@ -58,7 +61,8 @@ class MCPTools:
         self._connect_timeout = connect_timeout
         self._options = options
         self._link = Link(server, connect_timeout)
-        self._tools: list[Tool] = []
+        self._tools: list[Tool] = []  # those that the agent opened with
+        self._latest: tuple[dict[str, Listed], dict[str, Tool]] = {}, {}
 
     def __repr__(self) -> str:
         return f"MCPTools({self._server!r}, prefix={self._prefix!r})"
@@ -67,8 +71,11 @@ class MCPTools:
         """Connect, and list the tools. Raises `MCPConnectionError`."""
         self._link = Link(self._server, self._connect_timeout)
         weakref.finalize(agent, self._link.abandon).atexit = False
+        self._agent, self._latest = weakref.ref(agent), ({}, {})
         try:
-            self._tools = list(self._chosen(await self._link.tools()))
+            listed = await self._link.tools()
+            tools = self._chosen(listed, named={*(self._include or ()), *self._overrides})
+            self._tools, self._latest = list(tools.values()), (listed, tools)
         except BaseException:
             await self.dispose()
             raise
@@ -78,23 +85,47 @@ class MCPTools:
         await self._link.close()
 
     def tools(self) -> list[Tool]:
-        """The tools, once the agent is open."""
+        """The tools that the server had as the agent opened."""
         return list(self._tools)
 
-    def _chosen(self, listed: dict[str, Listed]) -> Iterator[Tool]:
-        named = {*(self._include or ()), *self._overrides}
-        if missing := named - listed.keys():
+    async def tools_for_turn(self, context: RunContext[Any]) -> list[Tool]:
+        """The tools that it has now; or while it cannot be reached, those that it had last."""
+        listed = await self._link.latest_tools()
+        if listed is not None and listed is not self._latest[0]:
+            tools = self._chosen(listed)
+            self._latest = listed, {name: t for name, t in tools.items() if self._claim(t.name)}
+        return list(self._latest[1].values())
+
+    def _claim(self, name: str) -> bool:
+        """Whether a name is free. A server must not take another tool's place, or fail each run."""
+        if (agent := self._agent()) is None:
+            return any(tool.name == name for tool in self._tools)
+        if other := agent.tools.get(name):
+            is_free = other in self._tools
+        else:
+            is_free = _claims.setdefault(agent, {}).setdefault(name, self._link) is self._link
+        if not is_free:
+            log.warning("%r leaves out %r: the agent has another tool of that name", self, name)
+        return is_free
+
+    def _chosen(self, listed: dict[str, Listed], named: Collection[str] = ()) -> dict[str, Tool]:
+        """By the server's names. It is an error if one of those `named` is missing or invalid."""
+        if missing := set(named) - listed.keys():
             raise UsageError(
                 f"{self!r} has no tool {min(map(repr, missing))}. It has: {sorted(listed)!s:.2000}"
             )
+        tools, (listed_before, made_before) = {}, self._latest
         for name, each in listed.items():
-            if self._include is None or name in self._include:
+            if name in made_before and each == listed_before[name]:
+                tools[name] = made_before[name]
+            elif self._include is None or name in self._include:
                 try:
-                    yield self._tool(name, each)
+                    tools[name] = self._tool(name, each)
                 except UsageError as error:
                     if name in named:
                         raise UsageError(f"{self!r}: {error}") from None
                     log.warning("%r leaves out %s", self, error)
+        return tools
 
     def _tool(self, name: str, listed: Listed) -> Tool:
         hints = listed["annotations"] if isinstance(listed.get("annotations"), dict) else {}

@@ -1,6 +1,7 @@
 """An open agent's hold on a server: one connection after another, as they are lost."""
 
 import threading
+import time
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,9 +10,12 @@ from typing import Any
 from mcp import types
 
 from covo_fsm import ToolError
+from covo_fsm._support.log import log
 from covo_fsm.integrations.mcp.connection import CLOSING_GRACE, Connection
 from covo_fsm.integrations.mcp.listing import Listed
 from covo_fsm.integrations.mcp.transports import Http, MCPConnectionError, Stdio
+
+RETRY_SECONDS = 30.0  # so that a server which is down does not hold up every turn
 
 
 class Link:
@@ -22,11 +26,27 @@ class Link:
         self._connect_timeout = connect_timeout
         self._lock = threading.Lock()
         self._connections: list[Connection] | None = []  # the last is in use; None once closed
+        self._next_try = 0.0
 
     async def tools(self) -> dict[str, Listed]:
         """Connect, and list the tools. Raises `MCPConnectionError`."""
         await self._server._ask_headers(self._connect_timeout)
-        return await self._connection().tools()
+        await (connection := self._connection()).refresh()
+        return connection.tools
+
+    async def latest_tools(self) -> dict[str, Listed] | None:
+        """The tools, with no request unless they may have changed. `None` if that fails."""
+        for connection in (self._connections or [])[-1:]:
+            if connection.is_current:
+                return connection.tools
+        if time.monotonic() < self._next_try:
+            return None
+        try:
+            return await self.tools()
+        except MCPConnectionError as error:
+            log.warning("the tools stay as they were: %s", error)
+            self._next_try = time.monotonic() + RETRY_SECONDS
+            return None
 
     async def call(
         self,
@@ -40,7 +60,7 @@ class Link:
             headers = await self._server._ask_headers(self._connect_timeout)
             await self._connection().checked()
             connection = self._connection()
-            await connection.tools()
+            await connection.ready()
         except MCPConnectionError as error:
             raise ToolError(f"The call was not run: {error}") from None
         return await connection.call(name, arguments, headers, update, timeout)
