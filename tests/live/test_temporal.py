@@ -19,14 +19,17 @@ from covo_fsm import (
     Agent,
     AuthenticationError,
     BaseLifecycleHook,
+    Deferred,
     Deny,
     Image,
     ProviderError,
+    Result,
     SessionBusy,
     StoreError,
     ToolContext,
     UsageError,
     UserMessage,
+    tool,
 )
 from covo_fsm.integrations.temporal import (
     AgentWorkflow,
@@ -35,6 +38,7 @@ from covo_fsm.integrations.temporal import (
     Waiting,
     agent_activity,
     attach,
+    give_result,
     prompts,
     submit,
 )
@@ -449,3 +453,111 @@ async def test_a_session_is_moved_while_its_workflow_waits_and_a_retry_moves_it_
         assert await handle.result() == Outcome(id, "done")
     assert (len(attempts), agent.ran) == (2, ["verify"])
     assert flows.moves(agent) == [("quoted", "tool"), ("review", "set_stage"), ("done", "signal")]
+
+
+async def render() -> str:
+    raise Deferred
+
+
+@tool(needs_approval=True)
+async def pay() -> str:
+    return "Paid."
+
+
+@pytest.fixture
+def give(client, id):
+    return lambda agent, *given: give_result(client, agent, *given, session_id=id, task_queue=id)
+
+
+async def test_a_result_is_no_approval_and_does_not_pass_through_temporal(id, working, give):
+    agent = Agent(ScriptedProvider([[call("render"), call("pay")], "Done."]), tools=[render, pay])
+    picture = Image(b"png", "image/png")
+    async with working(agent) as handle:
+        (approval,) = await pending(handle)
+        job, _ = await agent.pending(id)
+        with pytest.raises(WorkflowUpdateFailedError) as refusal:
+            await handle.execute_update(AgentWorkflow.decide, Verdict(job.id, True))
+        assert "use give_result" in refusal.value.cause.message
+        for wrong in (approval.call_id, "unknown"):
+            with pytest.raises(UsageError, match="awaits no result"):
+                await give(agent, wrong, Result())
+        for value in (object(), {"picture": picture}):
+            with pytest.raises(UsageError, match="JSON data"):
+                await give(agent, job.id, Result(value))
+        await handle.execute_update(AgentWorkflow.decide, Verdict(approval.call_id, True))
+        await give(agent, job.id, Result([SECRET, picture], by="farm"))
+        assert await handle.result() == Outcome(id)
+        with pytest.raises(UsageError, match="awaits no result"):
+            await give(agent, job.id, Result())
+    (stored,) = (each for each in await agent.history(id) if getattr(each, "name", "") == "render")
+    assert (stored.text, stored.attachments, stored.decided_by) == (SECRET, (picture,), "farm")
+    assert SECRET.encode() not in await recorded(handle)
+    assert await agent.sessions() == [id]
+    await Replayer(workflows=[AgentWorkflow]).replay_workflow(await handle.fetch_history())
+
+
+async def test_of_two_results_that_come_before_the_tool_returns_the_first_counts(id, working, give):
+    async def quick(context: ToolContext) -> str:
+        for number in (1, 2):
+            await give(agent, context.call_id, Result({"n": number}))
+        raise Deferred
+
+    agent = Agent(ScriptedProvider([call("quick"), "Done."]), tools=[quick])
+    async with working(agent) as handle:
+        await handle.result()
+    assert [each.text for each in await agent.history(id)][2:] == ['{"n":1}', "Done."]
+    assert await agent.sessions() == [id]
+
+
+async def test_a_run_completes_with_a_job_whose_result_starts_a_workflow(client, id, working, give):
+    agent = Agent(ScriptedProvider([call("render"), "Not yet.", "Here."]), tools=[render])
+    (job,) = (await agent.run("Go.", session_id=id)).pending
+    async with working(agent, "Any news?") as handle:
+        assert await handle.result() == Outcome(id)
+    handle = await give(agent, job.id, Result("ready"))  # with no worker up
+    parts = {"workflows": [AgentWorkflow], "activities": [agent_activity(agent)]}
+    async with Worker(client, task_queue=id, **parts):
+        assert await handle.result() == Outcome(id)
+    note, answer = (await agent.history(id))[-2:]
+    assert "ready" in note.text and answer.text == "Here."
+
+
+async def test_a_workflow_that_fails_leaves_its_calls_pending_and_no_queued_result(
+    client, id, give
+):
+    class Refuse(BaseLifecycleHook):
+        def before_any_run(self, context):
+            raise Deny("no")
+
+    agent = Agent(ScriptedProvider([[call("render"), call("render")]]), tools=[render])
+    jobs = (await agent.run("Go.", session_id=id)).pending
+    for job in jobs:
+        handle = await give(agent, job.id, Result())
+    refusing = agent_activity(agent.evolve(hooks=[Refuse()]))
+    async with Worker(client, task_queue=id, workflows=[AgentWorkflow], activities=[refusing]):
+        with pytest.raises(WorkflowFailureError):
+            await handle.result()
+    assert (await agent.sessions(), await agent.pending(id)) == ([id], list(jobs))
+
+
+async def test_a_step_that_dies_at_any_write_gives_its_result_once():
+    for fatal in itertools.count():
+        model = ScriptedProvider(lambda r: call("render") if len(r.messages) == 1 else "Done.")
+        agent, moments = Agent(model, tools=[render]), itertools.count()
+        (job,) = (await agent.run("Go.", session_id="s")).pending
+        await prompts.enqueue_result(agent, queued := prompts.new_id(), job.id, Result("ready"))
+
+        def moment(records, fatal=fatal, moments=moments):
+            if records and next(moments) >= fatal:
+                raise StoreError("dead")
+
+        step = Step("s", result_id=queued)
+        dying = agent.evolve(store=WatchedStore(agent.store, moment, moment))
+        with suppress(ApplicationError):
+            await ActivityEnvironment().run(agent_activity(dying), step)
+        assert await ActivityEnvironment().run(agent_activity(agent), step) == []
+        assert [each.text for each in await agent.history("s")][2:] == ["ready", "Done."]
+        assert await agent.sessions() == ["s"]
+        if next(moments) <= fatal:
+            assert fatal >= 4
+            break

@@ -4,7 +4,16 @@ from covo_fsm._support.extras import needs
 
 with needs("temporal"):
     from covo_fsm.integrations.temporal.activity import agent_activity
-    from covo_fsm.integrations.temporal.client import attach, submit
+    from covo_fsm.integrations.temporal.client import attach, give_result, submit
     from covo_fsm.integrations.temporal.workflow import AgentWorkflow, Outcome, Verdict, Waiting
 
-__all__ = ["AgentWorkflow", "Outcome", "Verdict", "Waiting", "agent_activity", "attach", "submit"]
+__all__ = [
+    "AgentWorkflow",
+    "Outcome",
+    "Verdict",
+    "Waiting",
+    "agent_activity",
+    "attach",
+    "give_result",
+    "submit",
+]

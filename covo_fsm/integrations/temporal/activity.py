@@ -13,6 +13,7 @@ from covo_fsm import (
     Agent,
     Approve,
     CovoError,
+    Decision,
     InvalidArguments,
     ProviderError,
     Reject,
@@ -31,7 +32,6 @@ from covo_fsm.integrations.temporal.workflow import (
     Outcome,
     Progress,
     Step,
-    Verdict,
     Waiting,
 )
 
@@ -51,8 +51,8 @@ def agent_activity(
         heart = asyncio.create_task(_beat())
         try:
             progress = [] if step.discard else await _advance(agent, deps, step)
-            if step.prompt_id is not None:
-                await agent.delete_session(step.prompt_id)
+            if queued := step.prompt_id or step.result_id:
+                await agent.delete_session(queued)
             return progress
         except Exception as error:
             log.exception("the run of %r failed", step.session_id)
@@ -90,10 +90,12 @@ def _as_failure(error: Exception) -> ApplicationError:
     )
 
 
-def _decision(verdict: Verdict) -> Approve | Reject:
+async def _decision(agent: Agent[Any, Any], step: Step) -> tuple[str, Decision] | None:
+    if (verdict := step.verdict) is None:
+        return await prompts.queued_result(agent, step.result_id) if step.result_id else None
     if verdict.approved:
-        return Approve(verdict.arguments, verdict.by)
-    return Reject(verdict.reason, verdict.by)
+        return verdict.call_id, Approve(verdict.arguments, verdict.by)
+    return verdict.call_id, Reject(verdict.reason, verdict.by)
 
 
 async def _advance(
@@ -112,14 +114,15 @@ async def _advance(
                 )
             ids = {"session_id": session_id, "prompt_id": step.prompt_id}
             return await _when_free(agent.run, queued.content, deps=deps, **ids)
-    elif (verdict := step.verdict) is not None:
+    elif decided := await _decision(agent, step):
+        call_id, decision = decided
         try:
-            return await resume({verdict.call_id: _decision(verdict)})
+            return await resume({call_id: decision})
         except (UsageError, InvalidArguments) as error:
             pending = await agent.pending(session_id)
-            is_pending = any(call.id == verdict.call_id for call in pending)
+            is_pending = any(call.id == call_id for call in pending)
             if is_pending and isinstance(error, InvalidArguments):
-                return [Waiting(c.id, c.name, refused=c.id == verdict.call_id) for c in pending]
+                return [Waiting(c.id, c.name, c.id == call_id, c.kind) for c in pending]
             if is_pending or error.result is not None:  # or else it was acted on before
                 raise
     return await resume()
@@ -137,6 +140,8 @@ async def _when_free(
                 raise
             await asyncio.sleep(BUSY_SECONDS)
         else:
-            if result.session_id and result.stage and not result.pending:
+            if result.status == "paused":  # a run that has completed may still have jobs
+                return [Waiting(call.id, call.name, kind=call.kind) for call in result.pending]
+            if result.session_id and result.stage:
                 return Outcome(result.session_id, result.stage)
-            return [Waiting(call.id, call.name) for call in result.pending]
+            return []
