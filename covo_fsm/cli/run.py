@@ -12,7 +12,7 @@ from typing import Any
 from covo_fsm._support.terminal import printable
 from covo_fsm.agent import Agent
 from covo_fsm.cli.loading import load_agent
-from covo_fsm.cli.tree import TreePrinter
+from covo_fsm.cli.tree import TreePrinter, waiting
 from covo_fsm.errors import CovoError
 from covo_fsm.machine.event_json import to_json
 from covo_fsm.machine.events import AgentEvent, MessageEnd
@@ -75,6 +75,8 @@ def print_run(agent: Agent[Any, Any], prompt: str, format: str, session_id: str 
         async with agent:
             agent.subscribe(show)  # unlike a stream's reader, it sees the end after Ctrl-C
             result = await agent.run(prompt, session_id=session_id)
+        for call in result.pending:
+            print(printable(waiting(call)), file=sys.stderr)
         return 3 if result.status == "paused" else 0
 
     try:

@@ -5,6 +5,7 @@ from typing import TextIO
 from covo_fsm._support.json import dumps
 from covo_fsm._support.terminal import printable
 from covo_fsm.machine import events as e
+from covo_fsm.result import PendingCall
 
 # What lies between these is indented. Calls are not among them, since they may overlap.
 OPENS = (e.AgentStart, e.TurnStart, e.MessageStart)
@@ -51,6 +52,12 @@ def summary(event: e.AgentEvent) -> str:
     if isinstance(event, e.Closing):
         words = [event.status, *words, event.error and f"({_short(event.error)})"]
     return " ".join(str(word) for word in words if word)
+
+
+def waiting(call: PendingCall) -> str:
+    """What a call waits for, with the id that `resume` takes."""
+    data = "" if call.data is None else f" data={_short(call.data)}"
+    return f"pending {call.kind}: {call.id} {call.name} {_short(call.arguments)}{data}"
 
 
 class TreePrinter:

@@ -11,7 +11,10 @@ from covo_fsm.diagrams.graph import ASIDES, Move, counted, shown
 from covo_fsm.diagrams.tally import TOP, UNNAMED, Callers
 from covo_fsm.errors import UsageError
 from covo_fsm.machine import events as e
-from covo_fsm.result import Approve
+from covo_fsm.messages import ToolResult
+from covo_fsm.result import Result
+from covo_fsm.sessions.session import AWAITED
+from covo_fsm.tools.notes import late_result_in
 
 Kind = Literal["call", "answer", "denial", "note", "stage"]
 LANES = ("user", "approver", "model", "agent", "tools")
@@ -44,9 +47,17 @@ def build_rows(full: bool, moves: Iterable[Move], subagents: Collection[str]) ->
     firsts: list[e.AgentEvent] = []
     counts: list[int] = []
     updating: dict[tuple[str, str | None], int] = {}
+    resuming: set[str] = set()  # the resumed runs that have yet to take a turn
+    arrivals: dict[int, ToolResult] = {}  # results from outside, by their place in `firsts`
     for event, _, _ in moves:
         callers.see(event)
-        if event.type in ASIDES and not full:
+        if isinstance(event, e.AgentStart) and event.entry == "resume":
+            resuming.add(event.run_id)
+        elif isinstance(event, e.TurnStart):
+            resuming.discard(event.run_id)
+        if result := _from_outside(event, resuming):
+            arrivals[len(firsts)] = result
+        elif event.type in ASIDES and not full:
             continue
         of_call = isinstance(event, e.ToolExecutionUpdate | e.ToolExecutionEnd)
         scope = (event.run_id, getattr(event, "call_id", None) if of_call else None)
@@ -67,9 +78,13 @@ def build_rows(full: bool, moves: Iterable[Move], subagents: Collection[str]) ->
     subagents = {*subagents, *callers.names.values()} - {TOP}
     starts = {event.run_id: event for event in firsts if isinstance(event, e.AgentStart)}
     rows: list[Row] = []
-    for event, count in zip(firsts, counts, strict=True):
+    for place, (event, count) in enumerate(zip(firsts, counts, strict=True)):
         run = f"run {runs.index(event.run_id) + 1}: " if len(runs) > 1 else ""
         own = _lane(callers.names[event.run_id])
+        if result := arrivals.get(place):
+            text = shown(f"result of {result.name} ({result.call_id})")
+            rows.append(Row("tools", own, "answer", run + text))
+            continue
         has_user = own == "agent" and starts[event.run_id].entry in ("prompt", "continue", "resume")
         tool = getattr(event, "name", None)
         route = _route(event, own, has_user, _lane(tool) if tool in subagents else "tools")
@@ -80,6 +95,14 @@ def build_rows(full: bool, moves: Iterable[Move], subagents: Collection[str]) ->
             rows += _decisions(event, run)
         rows.append(Row(*route, counted(text, count) if count > 1 else text))
     return tuple(rows)
+
+
+def _from_outside(event: e.AgentEvent, resuming: Collection[str]) -> ToolResult | None:
+    if not isinstance(event, e.HistoryAppend):
+        return None
+    if isinstance(event.message, ToolResult) and event.run_id in resuming:
+        return event.message
+    return late_result_in(event.message)
 
 
 def _lane(name: Any) -> str:
@@ -100,7 +123,7 @@ def _route(event: e.AgentEvent, own: str, has_user: bool, tool: str) -> tuple[st
             return own, tool, "call"
         case e.ToolExecutionUpdate() | e.ToolExecutionEnd():
             return tool, own, "answer"
-        case e.ToolSkipped(reason="pending"):
+        case e.ToolSkipped(reason="pending") if event.detail != AWAITED:
             return own, "approver", "call"
         case e.ToolSkipped(reason="denied"):
             return own, tool, "denial"
@@ -109,8 +132,10 @@ def _route(event: e.AgentEvent, own: str, has_user: bool, tool: str) -> tuple[st
 
 def _decisions(event: e.AgentStart, run: str) -> Iterator[Row]:
     for id, decision in (event.decisions or {}).items():
-        verdict = "approve" if isinstance(decision, Approve) else "reject"
-        yield Row("approver", "agent", "answer", f"{run}{verdict} ({shown(id)})")
+        source = "tools" if isinstance(decision, Result) else "approver"
+        yield Row(
+            source, "agent", "answer", f"{run}{type(decision).__name__.lower()} ({shown(id)})"
+        )
 
 
 def _summary(event: e.AgentEvent) -> str:
@@ -121,7 +146,11 @@ def _summary(event: e.AgentEvent) -> str:
         case e.AgentStart():
             words += [event.entry, f"in {event.stage}" if event.stage else ""]
         case e.StageChange():
-            cause = event.trigger if event.cause == "tool" else f"{event.cause} {event.trigger}"
+            cause = (
+                event.trigger
+                if event.cause in ("tool", "rewind")
+                else f"{event.cause} {event.trigger}"
+            )
             words += [event.source, "to", event.dest, "on", cause.strip()]
         case e.TurnStart():
             words += [str(event.turn.number), event.turn.purpose]

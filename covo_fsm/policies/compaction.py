@@ -22,6 +22,7 @@ from covo_fsm import (
     ToolResult,
     UsageError,
     UserMessage,
+    call_notes,
 )
 from covo_fsm._support.callbacks import awaited
 from covo_fsm._support.log import logger
@@ -64,11 +65,18 @@ def split(
         spent += estimate_tokens(messages[index])
         if spent > keep_tokens and cut < len(messages):
             break
-        if not isinstance(messages[index], ToolResult):
+        if _begins_step(index, messages):
             cut = index
     task = _task_before(cut, messages, prompt)
     dropped = [message for index, message in enumerate(messages[:cut]) if index not in task]
     return dropped, [*(messages[index] for index in task), *messages[cut:]]
+
+
+def _begins_step(index: int, messages: Sequence[Message]) -> bool:
+    """A late result stays with the input that follows it, or the model might never see it."""
+    if messages[index].role == "user" and index:
+        return not call_notes.is_from_engine(messages[index - 1])
+    return messages[index].role != "tool"
 
 
 def _task_before(cut: int, messages: Sequence[Message], prompt: Message | None) -> list[int]:
@@ -79,8 +87,13 @@ def _task_before(cut: int, messages: Sequence[Message], prompt: Message | None) 
     if start is None:
         is_finished = any(map(_is_answer, messages[cut:-1]))
         start = cut if is_finished else max(answers, default=0)
-    task = [i for i in said if i >= start and not messages[i].text.startswith(SUMMARY)]
+    task = [index for index in said if index >= start and _is_prompt(messages[index])]
     return task or (said[-1:] if messages[cut].role != "user" else [])
+
+
+def _is_prompt(message: Message) -> bool:
+    is_ours = message.text.startswith(SUMMARY) or call_notes.is_from_engine(message)
+    return message.role == "user" and not is_ours
 
 
 def _is_answer(message: Message) -> bool:
@@ -225,7 +238,7 @@ class CompactionHook(BaseLifecycleHook[Any]):
 
     async def before_turn(self, context: RunContext[Any]) -> None:
         if context.turn == 1:
-            said = (message for message in reversed(context.messages) if message.role == "user")
+            said = filter(_is_prompt, reversed(context.messages))
             self._watches[context.run_id].prompt = next(said, None)
         is_due = context.state.get(DUE) or self._size(context) > self._max_tokens
         if not is_due or open_calls(context.messages):  # a turn that takes up calls asks no model

@@ -25,7 +25,6 @@ from covo_fsm.rules import only
 from covo_fsm.stores import SQLiteStore
 from covo_fsm.testing import ScriptedProvider, call
 
-
 SAMPLE_ORDERS = [
     ("A1", "customer-1", "a kettle", 80, "delivered"),
     ("B2", "customer-2", "a lamp", 45, "on its way"),

@@ -58,7 +58,22 @@ def test_the_exit_code_tells_how_the_run_ended(agent, code, status, app, command
     app(f"def time(): pass\nagent = {agent}")
     ended, out, errors = command("run", "app:agent", "hi")
     assert (ended, out.splitlines()[-1].split()[:2]) == (code, ["agent_end", status])
-    assert bool(errors) == (code == 1)
+    assert bool(errors) == (code != 0)
+
+
+def test_a_pause_tells_what_each_call_waits_for(app, command):
+    app("""
+from covo_fsm import Deferred
+async def render(scene: str): raise Deferred({"ticket": 7})
+@tool(needs_approval=True)
+async def pay(): pass
+agent = scripted([call("render", scene="\\x9b"), call("pay")], tools=[render, pay])
+""")
+    code, _, errors = command("run", "app:agent", "hi")
+    job, approval = errors.splitlines()
+    assert code == 3 and job.isprintable()
+    assert job.startswith("pending result: call00001 render") and job.endswith('data={"ticket":7}')
+    assert approval == "pending approval: call00002 pay {}"
 
 
 @pytest.mark.parametrize("format", ["tree", "jsonl"])
