@@ -7,6 +7,7 @@ import socket
 import threading
 import uuid
 from contextlib import contextmanager
+from itertools import groupby
 
 import httpx
 import uvicorn
@@ -53,6 +54,36 @@ def shown(events):
     ]
 
 
+def states(events):
+    """Each state in turn, less its revision."""
+    snapshots = (event["snapshot"] for event in of_type(events, "STATE_SNAPSHOT"))
+    seen = ({key: each[key] for key in each if key != "revision"} for each in snapshots)
+    return [state for state, _ in groupby(seen)]
+
+
+async def tab(client):
+    """What a client that has heard everything sends back, under a new run id."""
+    events = await client.connect()
+    messages = of_type(events, "MESSAGES_SNAPSHOT")[-1]["messages"]
+    return say("", messages=messages, state=of_type(events, "STATE_SNAPSHOT")[-1]["snapshot"])
+
+
+def sending(body, *more, keep=None, **fields):
+    """A new request, with the first messages of another and some more."""
+    messages = [*body["messages"][:keep], *more]
+    return {**body, "runId": uuid.uuid4().hex, "messages": messages, **fields}
+
+
+def user(content, id=None):
+    return say(content, id)["messages"][0]
+
+
+async def refusal(client, body):
+    response = await client.post(body)
+    assert response.status_code != 200, response.text
+    return f"{response.status_code} {response.json()['detail']}"
+
+
 class Client:
     """Calls an app of its own, with no network."""
 
@@ -87,6 +118,7 @@ class Connection:
         self._in.put_nowait({"type": "http.request", "body": json.dumps(body).encode()})
         headers = [(b"x-user", b"u"), (b"content-type", b"application/json")]
         scope = {"type": "http", "method": "POST", "path": path, "headers": headers}
+        scope["asgi"] = {"spec_version": "2.4"}
         self._task = asyncio.create_task(app(scope, self._in.get, self._send))
 
     async def _send(self, message):

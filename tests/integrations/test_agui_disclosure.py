@@ -8,7 +8,7 @@ from attrs import evolve
 from covo_fsm import Agent, AssistantMessage, BaseLifecycleHook, Deny, ToolContext, UserMessage
 from covo_fsm.integrations.agui import session_id
 from covo_fsm.testing import ScriptedProvider, call
-from tests.integrations.agui_support import Client, of_type, say, shown, text_of
+from tests.integrations.agui_support import Client, of_type, say, shown, states, text_of
 from tests.support import add
 
 SECRETS = {
@@ -67,12 +67,11 @@ async def test_a_summary_is_not_shown_and_does_not_make_a_request_new():
 async def test_the_machine_state_and_the_public_state_are_sent_as_they_change():
     agent = Agent(ScriptedProvider([call("fetch", key="k"), "ok"]), tools=[fetch])
     client = Client(agent, public_state=sorted)
-    states = [e["snapshot"] for e in of_type(await client.run(say("Hi")), "STATE_SNAPSHOT")]
+    seen = states(await client.run(say("Hi")))
     walk = "agent turn message tool tool turn_end turn message turn turn_end agent_end"
-    assert [state["machine"] for state in states] == walk.split()
-    assert [state["session"] for state in states] == [[]] * 4 + [["note"]] * 7
-    (stored,) = of_type(await client.connect(), "STATE_SNAPSHOT")
-    assert stored["snapshot"] == {"machine": "idle", "session": ["note"]}
+    assert [state["machine"] for state in seen] == walk.split()
+    assert [state["session"] for state in seen] == [[]] * 4 + [["note"]] * 7
+    assert states(await client.connect()) == [{"machine": "idle", "session": ["note"]}]
 
 
 class Censor(BaseLifecycleHook):

@@ -4,13 +4,9 @@ from covo_fsm import Deny
 from covo_fsm.integrations.agui import session_id
 from covo_fsm.rules import at_most
 from tests.flows.support import calls, checkout, shop
-from tests.integrations.agui_support import Client, answer, of_type, say, shown
+from tests.integrations.agui_support import Client, answer, refusal, say, shown, states
 
 SESSION = session_id("u", "t")
-
-
-def states(events):
-    return [event["snapshot"] for event in of_type(events, "STATE_SNAPSHOT")]
 
 
 def stages(events):
@@ -37,7 +33,8 @@ async def test_a_client_cannot_set_the_stage():
     agent = shop(flow=checkout)
     agent.model.queue += [calls("pay")]
     wish = {"stage": "quoted"}
-    events = await Client(agent).run(say("Pay.", state=wish, forwardedProps=wish, **wish))
+    assert "422" in await refusal(Client(agent), say("Pay.", **wish))
+    events = await Client(agent).run(say("Pay.", state=wish))
     assert (stages(events), agent.ran) == (["identify"], [])
 
 

@@ -9,7 +9,16 @@ from covo_fsm.integrations.agui import session_id
 from covo_fsm.model import Delta
 from covo_fsm.stores import MemoryStore, SQLiteStore
 from covo_fsm.testing import ScriptedProvider, call
-from tests.integrations.agui_support import Client, Halting, answer, of_type, say, shown, text_of
+from tests.integrations.agui_support import (
+    Client,
+    Halting,
+    answer,
+    of_type,
+    say,
+    shown,
+    states,
+    text_of,
+)
 
 SESSION = session_id("u", "t")
 SUCCESS = {"type": "success"}
@@ -207,7 +216,7 @@ async def test_a_dropped_connection_leaves_a_run_to_come_back_to(path):
     model.go.set()
     events = await second.events()
     assert (shown(events), text_of(events)) == ([("user", "Hi")], "First half, second half.")
-    assert of_type(events, "STATE_SNAPSHOT")[0]["snapshot"] == {"machine": "message"}
+    assert states(events)[0] == {"machine": "message"}
     assert (model.requests, len(await agent.history(SESSION))) == (1, 2)
     assert asyncio.all_tasks() == {asyncio.current_task()}
 
@@ -241,7 +250,7 @@ async def test_a_silence_is_filled_with_comments_and_closing_the_agent_ends_the_
 
 
 async def test_a_stalled_reader_is_let_go_and_the_run_finishes():
-    words = ["x" * 2**20] * 6
+    words = ["x" * 2**20] * 8
     agent = Agent(ScriptedProvider([[Delta("text", word) for word in words]]))
     client, ended = Client(agent), asyncio.Event()
     agent.subscribe(lambda event: event.type == "agent_end" and ended.set())

@@ -1,6 +1,7 @@
 """One detached run, translated once for any number of listeners."""
 
 import asyncio
+from collections.abc import Sequence
 from typing import Any
 
 from ag_ui import core as ui
@@ -16,19 +17,31 @@ from covo_fsm import (
     Message,
     MessageEnd,
     MessageUpdate,
+    PendingCall,
     RunCancelled,
     RunContext,
     RunDenied,
     SessionView,
+    ToolExecutionStart,
     ToolExecutionUpdate,
-    call_notes,
+    Tools,
     current_run,
     public_view,
 )
 from covo_fsm._support.log import log
-from covo_fsm.integrations.agui.ledger import Ledger, Receipt, confirm_prompt
+from covo_fsm.integrations.agui.audience import Audience
+from covo_fsm.integrations.agui.intent import Fresh
+from covo_fsm.integrations.agui.ledger import Ledger
 from covo_fsm.integrations.agui.listener import Listener
-from covo_fsm.integrations.agui.outbound import Disclosure, Ending, Transcript, encode, ending_of
+from covo_fsm.integrations.agui.outbound import (
+    UNFINISHED,
+    Ending,
+    call_events,
+    encode,
+    ending_of,
+    is_unfinished,
+)
+from covo_fsm.integrations.agui.transcript import Disclosure, Transcript, call_message
 
 
 class _AlreadyTaken(RunCancelled):
@@ -39,16 +52,23 @@ class Broadcast:
     """Subscribes to a run that has not emitted yet, and puts its `receipt` on record."""
 
     _context: RunContext[Any]
+    _ledger: Ledger
     _transcript: Transcript
 
     def __init__(
-        self, run: DetachedRun[Any], receipt: Receipt | None, thread: SessionView, shown: Disclosure
+        self,
+        run: DetachedRun[Any],
+        fresh: Fresh | None,
+        thread: SessionView,
+        shown: Disclosure,
+        reconnect_within: float | None,
     ) -> None:
         self.run = run
-        self.receipt = receipt
+        self.receipt = fresh.receipt if fresh else None
+        self.audience = Audience(run, reconnect_within)
+        self._prompt = fresh.prompt if fresh else None
         self._thread = thread  # as it was before the run
         self._shown = shown
-        self._listeners: list[Listener] = []
         self._synced = False  # whether listeners have been given the conversation
         self._state = ""
         self._draft: list[str] = []  # text that listeners have, and the history has not
@@ -59,7 +79,7 @@ class Broadcast:
     def add(self, listener: Listener) -> None:
         """Bring a listener up to now, however long the run has been going, and keep it there."""
         if self._synced:
-            listener.send(self._transcript.snapshot())
+            listener.send(encode(self._transcript.snapshot()))
         if self._state:
             listener.send(self._state)
         events: list[ui.BaseEvent] = []
@@ -71,15 +91,17 @@ class Broadcast:
             events += [] if self._writing else [self._text_end()]
         for event in events:
             listener.send(encode(event))
-        self._listeners = [*(each for each in self._listeners if not each.ended), listener]
+        self.audience.add(listener)
 
-    async def outcome(self) -> Ending:
+    async def outcome(self, tools: Tools) -> Ending:
         """Wait until the session is free, so that a client's next request finds it so."""
         try:
             result = await self.run.result()
         except _AlreadyTaken as twin:
             assert twin.result is not None
-            return ending_of(twin.result.messages, twin.result.pending)
+            return (
+                UNFINISHED if is_unfinished(twin.result, tools) else self._ask(twin.result.pending)
+            )
         except RunCancelled:
             return ui.RunFinishedCancelledOutcome()
         except asyncio.CancelledError:
@@ -91,14 +113,26 @@ class Broadcast:
         except Exception as error:
             log.error("run %s failed", self.run.run_id, exc_info=error)
             return self._error("failed", "The run failed.", error)
-        return ending_of(result.messages, result.pending)
+        return self._ask(result.pending)
+
+    def _ask(self, pending: Sequence[PendingCall]) -> Ending:
+        """Show the calls that the browser is to answer."""
+        shown, awaited = self._transcript.awaited, self._shown.browser_tools.awaited(pending)
+        for call in awaited.values():
+            if call.id not in shown:
+                self._tell(*call_events(call_message(call.id, call.name, call.arguments)))
+        self._transcript.awaited = awaited
+        if shown.keys() - awaited.keys():  # a sub-agent's, whose result is in no message
+            self._sync()
+        return ending_of(pending, awaited)
 
     def close(self, ending: Ending) -> None:
         """End every listener's stream."""
         self._unsubscribe()
+        self.audience.close()
         if not self._synced:  # refused before it began, so the client's message is taken back
-            self._send(self._shown.conversation(self._thread))
-        for listener in self._listeners:
+            self._tell(Transcript.of(self._thread, self._shown).snapshot())
+        for listener in self.audience.listeners:
             listener.end(ending)
 
     def _error(self, code: str, message: str, error: Exception) -> Ending:
@@ -107,7 +141,7 @@ class Broadcast:
         return ui.RunErrorEvent(code=code, message=message)
 
     def _send(self, frame: str) -> None:
-        for listener in self._listeners:
+        for listener in self.audience.listeners:
             listener.send(frame)
 
     def _tell(self, *events: ui.BaseEvent) -> None:
@@ -129,8 +163,10 @@ class Broadcast:
         elif isinstance(event, HistoryAppend):
             self._on_stored(event.message)
         elif isinstance(event, HistoryReplace):
-            self._transcript = Transcript(event.messages, self._typed, self._shown)
+            self._transcript = Transcript(event.messages, (), self._ledger, self._shown)
             self._sync()
+        elif isinstance(event, ToolExecutionStart):
+            self.audience.before_call()
         elif isinstance(event, ToolExecutionUpdate):
             view = public_view(event, self._shown.include)
             progress = {"toolCallId": view["call_id"], "data": view.get("data")}
@@ -138,7 +174,8 @@ class Broadcast:
         elif isinstance(event, AgentEnd) and (self._draft or not self._synced):
             self._sync()
         self._tell(*_custom(event))
-        state = self._shown.state(self.run.state, self._context.stage, self._context.state)
+        context = self._context
+        state = encode(self._transcript.state(self.run.state, context.stage, context.state))
         if state != self._state:
             self._state = state
             self._send(state)
@@ -147,21 +184,21 @@ class Broadcast:
         context = current_run()
         assert context is not None
         self._context, messages, receipt = context, context.messages, self.receipt
-        ledger = Ledger(context.state, messages)
+        context.pass_down(guard=self.audience.before_sub_agents_call)
+        self._ledger = ledger = Ledger(context.state, messages)
+        self._transcript = Transcript(messages, self._thread.pending, ledger, self._shown)
         # Only now is the session held, so only this look at the ledger is certain.
-        if receipt and ledger.find(run=receipt.run, message=receipt.message or ""):
+        if receipt and receipt.message and ledger.find(run=receipt.run, message=receipt.message):
             context.stop(_AlreadyTaken("this request has been taken already"))
         elif receipt:
-            ledger.enter(receipt, context.state, messages)
-        self._typed = ledger.typed
-        self._transcript = Transcript(messages, self._typed, self._shown)
+            ledger.enter(receipt, context.state, messages, self._prompt)
         if context.entry != "prompt":  # or else the client's own message would vanish for a moment
             self._sync()
 
     def _sync(self) -> None:
         """Give listeners the stored conversation, which takes back any text that is not in it."""
         self._draft, self._synced = [], True
-        self._send(self._transcript.snapshot())
+        self._tell(self._transcript.snapshot())
 
     def _on_update(self, update: MessageUpdate) -> None:
         if not update.delta:
@@ -190,28 +227,23 @@ class Broadcast:
 
     def _on_stored(self, message: Message) -> None:
         """Calls are told only now, so none is shown that a retry or a guard then takes back."""
-        id = self._transcript.add(message)
-        if call_notes.is_of_signal(message):
-            return
-        if message.role == "user":
-            confirm_prompt(self._context.state)
+        transcript = self._transcript
+        id = transcript.add(message)
+        if id in transcript.prompts:
+            self._ledger.confirm_prompt(self._context.state)
             self._sync()
-        elif message.role == "assistant" and "".join(self._draft) != message.text:
-            self._sync()  # a persist hook has changed it
         elif message.role == "assistant":
-            self._draft = []
-            for call in self._transcript.public(id, message).tool_calls or ():
-                self._tell(
-                    ui.ToolCallStartEvent(
-                        tool_call_id=call.id,
-                        tool_call_name=call.function.name,
-                        parent_message_id=id,
-                    ),
-                    ui.ToolCallArgsEvent(tool_call_id=call.id, delta=call.function.arguments),
-                    ui.ToolCallEndEvent(tool_call_id=call.id),
-                )
-        elif self._synced:
-            result = self._transcript.public(id, message)
+            if message.citations or "".join(self._draft) != message.text:  # as a persist hook may
+                self._sync()
+            else:
+                self._draft = []
+                self._tell(*call_events(transcript.reply(id, message, with_calls=True)))
+        elif not self._synced:
+            return
+        elif message.role == "user" or message.name in self._shown.browser_tools:
+            self._sync()
+        else:
+            result = transcript.result(id, message)
             self._tell(
                 ui.ToolCallResultEvent(
                     message_id=id,

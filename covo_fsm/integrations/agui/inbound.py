@@ -1,8 +1,8 @@
-"""Who is calling, and the little that we take from their request."""
+"""Who is calling, and what their request holds."""
 
 import inspect
-from collections.abc import Awaitable, Callable
-from typing import Any, Literal, TypeVar
+from collections.abc import Awaitable, Callable, Collection
+from typing import Annotated, Any, Literal, TypeVar, cast
 
 import msgspec
 from attrs import field, frozen
@@ -10,10 +10,13 @@ from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
-from covo_fsm import Approve, Deny, Reject, UsageError
+from covo_fsm import Approve, Decision, Deny, Reject, UsageError
 from covo_fsm._support.callbacks import awaited
+from covo_fsm.integrations.agui.content import Content
 
 MAX_ID = 256
+MAX_MESSAGES = 20_000
+STATE_KEYS = ("machine", "revision", "stage", "session")  # ours, which a client sends back
 
 T = TypeVar("T")
 
@@ -51,8 +54,8 @@ class Caller:
 Authenticate = Callable[[Request], Caller | Awaitable[Caller | None] | None]
 
 
-# Only what we take is parsed. The library's `RunAgentInput` checks the rest too, and goes on after
-# an error: 1 MiB of bad messages would hold the event loop for a second.
+# The library's `RunAgentInput` parses every message in full, and goes on after an error:
+# 1 MiB of bad messages would hold the event loop for a second.
 
 
 class ThreadInput(msgspec.Struct, rename="camel"):
@@ -62,15 +65,35 @@ class ThreadInput(msgspec.Struct, rename="camel"):
     run_id: str = "connect"
 
 
-class _Message(msgspec.Struct):
+class Sent(msgspec.Struct, rename="camel"):
+    """A message as a client sends it."""
+
     role: str
     id: str
     content: msgspec.Raw = msgspec.Raw(b"null")
+    tool_call_id: str = ""
+    error: str | None = None
+    name: str | None = None
+    encrypted_value: str | None = None
+    subagent_run_id: str | None = None
+
+    @property
+    def parsed(self) -> Content:
+        """The content of a user message or a tool message."""
+        return cast(Content, parsed(f"the content of {self.id!r:.80}", self.content, Content))
+
+    def require_plain(self) -> None:
+        """Refuse what a stored message has no place for."""
+        if self.name or self.encrypted_value or self.subagent_run_id:
+            raise HTTPException(422, "name, encryptedValue and subagentRunId are not supported")
 
 
-class _Part(msgspec.Struct):
-    type: str
-    text: str = ""
+class Declaration(msgspec.Struct):
+    """A tool that a client offers to run."""
+
+    name: str
+    description: str = ""
+    parameters: msgspec.Raw = msgspec.Raw(b"null")
 
 
 class _Resume(msgspec.Struct, rename="camel"):
@@ -79,13 +102,49 @@ class _Resume(msgspec.Struct, rename="camel"):
     payload: msgspec.Raw = msgspec.Raw(b"{}")
 
 
-class RunInput(msgspec.Struct, rename="camel"):
-    """Our part of a `RunAgentInput`."""
+class RunInput(msgspec.Struct, rename="camel", forbid_unknown_fields=True):
+    """A `RunAgentInput`."""
 
     thread_id: str
     run_id: str
-    messages: list[_Message] = []
+    messages: Annotated[list[Sent], msgspec.Meta(max_length=MAX_MESSAGES)] = []
     resume: list[_Resume] | None = None
+    tools: list[Declaration] | None = None
+    state: Any = None
+    context: Any = None
+    forwarded_props: Any = None
+    parent_run_id: str | None = None
+    protocol_version: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.parent_run_id:
+            raise ValueError("parentRunId is not supported: a thread has no branches")
+        if (self.protocol_version or "1").partition(".")[0] != "1":
+            raise ValueError("protocolVersion must be 1.x")
+        # Reasoning is our own coming back, and activity is for the client's screen alone.
+        self.messages = [m for m in self.messages if m.role not in ("reasoning", "activity")]
+        for each in self.messages:
+            if each.role not in ("user", "assistant", "tool"):
+                raise ValueError(f"a client cannot send a message of the role {each.role!r:.40}")
+
+    @property
+    def revision(self) -> str:
+        """That of the last state which the client has heard."""
+        return str(self.state.get("revision", "")) if isinstance(self.state, dict) else ""
+
+    @property
+    def page_data(self) -> dict[str, Any]:
+        """What the page itself has put in `state`, `context` and `forwardedProps`."""
+        fields = {
+            "state": _without(self.state, STATE_KEYS),
+            "context": self.context,
+            "forwardedProps": _without(self.forwarded_props, ["__copilotkitRequestId"]),
+        }
+        return {name: value for name, value in fields.items() if value not in (None, {}, [])}
+
+
+def _without(data: Any, keys: Collection[str]) -> Any:
+    return {k: v for k, v in data.items() if k not in keys} if isinstance(data, dict) else data
 
 
 class Answer(msgspec.Struct, forbid_unknown_fields=True):
@@ -123,10 +182,11 @@ async def read_body(request: Request, shape: type[T], max_bytes: int) -> T:
                 raise HTTPException(413, f"the body is over the limit of {max_bytes} bytes")
     except ClientDisconnect:
         raise HTTPException(400, "the body was cut short") from None
-    return _parsed("the body", body, shape)
+    return cast(T, parsed("the body", body, shape))
 
 
-def _parsed(what: str, data: bytearray | msgspec.Raw, shape: type[T]) -> T:
+def parsed(what: str, data: bytes | bytearray | msgspec.Raw, shape: Any) -> Any:
+    """JSON of this shape, or a refusal that says `what` was wrong."""
     try:
         return msgspec.json.decode(data, type=shape)
     except msgspec.ValidationError as error:
@@ -135,23 +195,7 @@ def _parsed(what: str, data: bytearray | msgspec.Raw, shape: type[T]) -> T:
         raise HTTPException(422, f"{what} is not valid JSON: {error}") from None
 
 
-def newest_prompt(body: RunInput) -> tuple[str, str] | None:
-    """The id and the text of the last user message."""
-    message = next((m for m in reversed(body.messages) if m.role == "user"), None)
-    if message is None:
-        return None
-    shape: Any = str | list[_Part]
-    text = _parsed("the newest user message", message.content, shape)
-    if isinstance(text, list):
-        if any(part.type != "text" for part in text):
-            raise HTTPException(422, "a user message can hold only text")
-        text = "\n".join(part.text for part in text)
-    if not text.strip():
-        raise HTTPException(422, "the newest user message is empty")
-    return message.id, text
-
-
-def decisions_in(body: RunInput, user: str) -> dict[str, Approve | Reject]:
+def decisions_in(body: RunInput, user: str) -> dict[str, Decision]:
     """The decisions by interrupt id. Only an explicit `"approved": true` approves."""
     decisions = {entry.interrupt_id: _decision(entry, user) for entry in body.resume or ()}
     if len(decisions) < len(body.resume or ()):
@@ -159,8 +203,8 @@ def decisions_in(body: RunInput, user: str) -> dict[str, Approve | Reject]:
     return decisions
 
 
-def _decision(entry: _Resume, user: str) -> Approve | Reject:
+def _decision(entry: _Resume, user: str) -> Decision:
     if entry.status == "cancelled":
         return Reject(by=user)
-    answer = _parsed("resume.payload", entry.payload, Answer)
+    answer = parsed("resume.payload", entry.payload, Answer)
     return Approve(by=user) if answer.approved else Reject(answer.reason, by=user)

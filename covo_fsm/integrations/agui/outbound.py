@@ -1,23 +1,21 @@
-"""What a browser is shown of a conversation, as AG-UI messages and events."""
+"""Events as frames, and how a stream ends."""
 
-import json
-import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import msgspec
 from ag_ui import core as ui
 from ag_ui.encoder import EventEncoder
-from attrs import frozen
 
-from covo_fsm import HistoryAppend, Message, PendingCall, SessionView, call_notes, public_view
+from covo_fsm import Message, PendingCall, RunResult, SessionView, Tools
 from covo_fsm._support.json import dumps
 from covo_fsm.integrations.agui.inbound import Answer
-from covo_fsm.integrations.agui.ledger import KEY, Ledger, digest
+from covo_fsm.integrations.agui.ledger import digest
 
-STORED = "stored:"  # how the ids of our messages begin
-NOT_SHOWN = "[not shown]"
 ANSWER_SCHEMA = msgspec.json.schema(Answer)["$defs"]["Answer"]
+UNFINISHED = ui.RunErrorEvent(code="unfinished", message="The last message has no answer yet.")
+
+Ending = ui.RunErrorEvent | ui.RunFinishedOutcome
 
 _encoder = EventEncoder()
 
@@ -30,92 +28,14 @@ def encode(event: ui.BaseEvent) -> str:
         return f"data: {dumps(event.model_dump(by_alias=True)).decode()}\n\n"
 
 
-@frozen
-class Disclosure:
-    """What the application has made public."""
-
-    include: tuple[Any, ...]
-    public_state: Callable[[dict[str, Any]], Any] | None
-
-    def conversation(self, thread: SessionView) -> str:
-        """The frame that gives a client a stored thread's messages."""
-        typed = Ledger(thread.state, thread.messages).typed
-        return Transcript(thread.messages, typed, self).snapshot()
-
-    def state(self, machine: str, stage: str | None, state: Mapping[str, Any]) -> str:
-        """The frame that tells where the machine is, and the flow."""
-        snapshot: dict[str, Any] = {"machine": machine}
-        if stage is not None:
-            snapshot["stage"] = stage
-        if self.public_state is not None:
-            snapshot["session"] = self.public_state({k: v for k, v in state.items() if k != KEY})
-        return encode(ui.StateSnapshotEvent(snapshot=snapshot))
-
-
-class Transcript:
-    """A history, with ids for its messages.
-
-    An id is made from all that came before. So it is known before a reply streams, is the same in
-    every process, and changes with a compaction: a client that merges by id keeps the order.
-    """
-
-    def __init__(self, messages: Iterable[Message], typed: Set[str], shown: Disclosure) -> None:
-        self._entries: list[tuple[str, Message]] = []
-        self.next_id = f"{STORED}0"
-        self._typed = typed
-        self._include: tuple[Any, ...] = ("history", *shown.include)
-        self._whole = "history" in shown.include
-        for message in messages:
-            self.add(message)
-
-    def add(self, message: Message) -> str:
-        """Append a message, and return its id."""
-        id = self.next_id
-        self._entries.append((id, message))
-        checksum = zlib.crc32(f"{id}{message.role}".encode())
-        if message.role == "assistant":  # other texts may be private, so no id depends on them
-            checksum = zlib.crc32(message.text.encode(), checksum)
-        self.next_id = f"{STORED}{len(self._entries)}-{checksum:x}"
-        return id
-
-    def snapshot(self) -> str:
-        """The frame that replaces the client's messages."""
-        prompts = (place for place, (_, m) in enumerate(self._entries) if m.role == "user")
-        tools_from = 0 if self._whole else max(prompts, default=0)
-        messages = []
-        for place, (id, message) in enumerate(self._entries):
-            if call_notes.is_of_signal(message):
-                continue
-            if place >= tools_from or message.role == "user":
-                messages.append(self.public(id, message))
-            elif message.role == "assistant" and message.text:
-                messages.append(ui.AssistantMessage(id=id, content=message.text))
-        return encode(ui.MessagesSnapshotEvent(messages=messages))
-
-    def public(self, id: str, message: Message) -> Any:
-        """One message, from its `public_view`."""
-        if message.role == "user":
-            # A summary, or what a hook made of a prompt, may hold anything that the model knows.
-            is_public = self._whole or digest(message.text) in self._typed
-            return ui.UserMessage(id=id, content=message.text if is_public else NOT_SHOWN)
-        view = public_view(HistoryAppend(message), self._include)["message"]
-        if message.role == "tool":
-            return ui.ToolMessage(
-                id=id,
-                tool_call_id=view["call_id"],
-                content=view.get("text", ""),
-                metadata={"isError": view["is_error"]},
-            )
-        calls = [
-            ui.ToolCall(
-                id=call["id"],
-                function=ui.FunctionCall(
-                    name=call["name"], arguments=json.dumps(call.get("arguments", {}))
-                ),
-            )
-            for call in view["tool_calls"]
-        ]
-        return ui.AssistantMessage(id=id, content=view["text"] or None, tool_calls=calls or None)
+def call_events(message: ui.AssistantMessage) -> Iterator[ui.BaseEvent]:
+    """The events that add a message's calls."""
+    for call in message.tool_calls or ():
+        yield ui.ToolCallStartEvent(
+            tool_call_id=call.id, tool_call_name=call.function.name, parent_message_id=message.id
+        )
+        yield ui.ToolCallArgsEvent(tool_call_id=call.id, delta=call.function.arguments)
+        yield ui.ToolCallEndEvent(tool_call_id=call.id)
 
 
 def interrupt_id(call: PendingCall) -> str:
@@ -123,17 +43,32 @@ def interrupt_id(call: PendingCall) -> str:
     return f"{call.id}:{digest([call.name, call.arguments])}"
 
 
-Ending = ui.RunErrorEvent | ui.RunFinishedOutcome
+def ending_of(pending: Sequence[PendingCall], awaited: Collection[str]) -> Ending:
+    """How a run has ended that completed or paused. The browser is to answer the `awaited`."""
+    if interrupts := [_interrupt(call) for call in pending if call.kind == "approval"]:
+        return ui.RunFinishedInterruptOutcome(interrupts=interrupts)
+    return ui.RunFinishedSuccessOutcome(pending_tool_call_ids=list(awaited) or None)
 
 
-def ending_of(messages: Sequence[Message], pending: Sequence[PendingCall]) -> Ending:
-    """How a conversation stands when no run is under way here."""
-    if pending:
-        return ui.RunFinishedInterruptOutcome(interrupts=list(map(_interrupt, pending)))
-    last = messages[-1] if messages else None
-    if last is None or (last.role == "assistant" and not last.tool_calls and not last.unfinished):
-        return ui.RunFinishedSuccessOutcome()
-    return ui.RunErrorEvent(code="unfinished", message="The last message has no answer yet.")
+def is_unfinished(thread: SessionView | RunResult[Any], tools: Tools) -> bool:
+    """Whether a thread has neither its answer nor a call to wait for."""
+    results: list[Message] = []
+    for message in reversed(thread.messages):
+        if message.role != "tool":
+            break
+        results.append(message)
+    else:
+        return False
+    if message.role == "user":
+        return True
+    if len(results) < len(
+        message.tool_calls
+    ):  # a sub-agent's pending call begins with its caller's
+        calls = tuple(f"{call.id}/" for call in message.tool_calls)
+        return not any(f"{call.id}/".startswith(calls) for call in thread.pending)
+    ran = (tools.get(each.name) for each in results if each.role == "tool" and not each.is_error)
+    is_answered = any(tool and tool.options.ends_run for tool in ran)
+    return message.unfinished or (bool(results) and not is_answered)
 
 
 def _interrupt(call: PendingCall) -> ui.Interrupt:
