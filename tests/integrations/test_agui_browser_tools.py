@@ -6,6 +6,7 @@ import pytest
 
 from covo_fsm import Agent, ApprovalRequired, Deferred, Deny, Result, UsageError, tool
 from covo_fsm.integrations.agui import session_id
+from covo_fsm.policies import ToolPermissions
 from covo_fsm.stores import MemoryStore
 from covo_fsm.testing import ScriptedProvider, call
 from tests.integrations.agui_support import (
@@ -222,3 +223,21 @@ async def test_a_tool_that_ends_the_run_leaves_nothing_unfinished():
     site = Site(call("bye"), tools=[tool(lambda: "Bye.", name="bye", ends_run=True)])
     for events in (await site.ask(), await site.client().run(site.body)):
         assert events[-1]["outcome"] == {"type": "success"}
+
+
+async def test_a_result_outlasts_the_cancellation_of_its_run():
+    site = Site(call("paint"), ["Wait", 60, "."], "Painted.")
+    await site.ask()
+    client, body = site.client(), sending(site.body, result(site.ids[0]))
+    connection = client.open(body)
+    await connection.until("Wait")
+    await client.post(body, "/cancel")
+    await connection.events()
+    assert (text_of(await site.client().run(body)), site.told()) == ("Painted.", ["Go", "done"])
+
+
+async def test_permissions_may_name_a_front_end_tool():
+    permissions = ToolPermissions({"paint": "ask"})
+    agent = Agent(ScriptedProvider([call("paint")]), extensions=[permissions])
+    events = await Client(agent, frontend_tools=["paint"]).run(say("Go", tools=[PAINT]))
+    assert events[-1]["outcome"]["type"] == "interrupt"

@@ -9,7 +9,16 @@ from covo_fsm import Agent, Deny, StoreError, tool
 from covo_fsm.integrations.agui import session_id
 from covo_fsm.stores import MemoryStore
 from covo_fsm.testing import ScriptedProvider, call
-from tests.integrations.agui_support import Client, answer, refusal, say, sending, tab, user
+from tests.integrations.agui_support import (
+    Client,
+    Halting,
+    answer,
+    refusal,
+    say,
+    sending,
+    tab,
+    user,
+)
 from tests.integrations.test_agui_runs import Proxy
 
 
@@ -140,4 +149,15 @@ async def test_a_change_sent_again_finishes_what_a_lost_replica_left(name, write
     body = change(body)
     with suppress(StoreError):
         await chat.client(Proxy(chat.store, writes)).post(body)
+    assert await chat.after(body) == expected
+
+
+@pytest.mark.parametrize("name", CHANGES)
+async def test_a_change_that_is_cancelled_can_be_sent_again(name):
+    (chat, body), (change, expected) = await two_turns(), CHANGES[name]
+    client, body = Client(Agent(Halting(), store=chat.store)), change(body)
+    connection = client.open(body)
+    await connection.until("First half")
+    await client.post(body, "/cancel")
+    assert (await connection.events())[-1]["outcome"] == {"type": "cancelled"}
     assert await chat.after(body) == expected

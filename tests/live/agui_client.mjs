@@ -51,6 +51,7 @@ async function copilotKit(remote, painted) {
   const runtime = new CopilotRuntime({ agents: { default: remote } });
   const server = createServer(createCopilotNodeListener({ runtime, basePath: "/kit" }));
   await once(server.listen(0, "127.0.0.1"), "listening");
+  globalThis.window = { location: { origin: "http://127.0.0.1" } }; // the core connects only in a page
   const core = new CopilotKitCore({ runtimeTransport: "rest" });
   const connected = new Promise((onAgentsChanged) => core.subscribe({ onAgentsChanged }));
   core.subscribe({ onError: ({ error }) => complaints.push(String(error)) });
@@ -62,7 +63,10 @@ async function copilotKit(remote, painted) {
   return {
     agent,
     stop: () => core.stopAgent({ agent }),
-    run: (resume) => core.runAgent({ agent, resume }),
+    run: (resume) =>
+      remote.url.endsWith("/connect")
+        ? core.connectAgent({ agent })
+        : core.runAgent({ agent, resume }),
   };
 }
 

@@ -180,7 +180,8 @@ def test_attachments_citations_regenerate_and_edit(client_of, kind):
     assert chat(keep=3) == [image, "r1", "b", "r3"]
     assert chat(keep=3, edit="c") == [image, "r1", "c", "r4"]
     assert chat(keep=2, say="d") == [image, "r1", "d", "r5"]
-    assert chat(keep=1) == [image, "r6"]
+    assert chat(tab="refreshed", path="/connect") == [image, "r1", "d", "r5"]
+    assert chat(tab="refreshed", keep=1) == [image, "r6"]
     assert [m.parts for m in model.requests[-1].messages] == [(Image(b"png", "image/png"),)]
 
 
