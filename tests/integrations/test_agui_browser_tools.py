@@ -236,8 +236,8 @@ async def test_a_result_outlasts_the_cancellation_of_its_run():
     assert (text_of(await site.client().run(body)), site.told()) == ("Painted.", ["Go", "done"])
 
 
-async def test_permissions_may_name_a_front_end_tool():
-    permissions = ToolPermissions({"paint": "ask"})
+async def test_permissions_bind_a_front_end_tool():
+    permissions = ToolPermissions({}, default="ask")
     agent = Agent(ScriptedProvider([call("paint")]), extensions=[permissions])
     events = await Client(agent, frontend_tools=["paint"]).run(say("Go", tools=[PAINT]))
     assert events[-1]["outcome"]["type"] == "interrupt"
