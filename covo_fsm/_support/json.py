@@ -7,6 +7,8 @@ import msgspec
 
 MAX_DEPTH = 100
 TOO_DEEP = f"JSON is nested more than {MAX_DEPTH} levels deep"
+MANY_VALUES = 1000  # to validate or redact so many takes about 5 ms
+CHARACTERS_A_VALUE = 16
 _CONTAINERS = frozenset({dict, list})
 
 
@@ -21,9 +23,12 @@ def well_formed(text: str) -> str:
     """Replace lone surrogates, which no provider or database takes, with U+FFFD."""
     if not isinstance(text, str):
         raise TypeError(f"expected text, got {type(text).__name__}")
-    if text.isascii():
-        return text
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    try:
+        if not text.isascii():
+            text.encode()
+    except UnicodeEncodeError:
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return text
 
 
 def has_own_str(cls: type) -> bool:
@@ -99,6 +104,21 @@ def bounded(value: Any, levels: int = MAX_DEPTH) -> Any:
             if isinstance(item, (dict, list)):
                 bounded(item, levels - 1)
     return value
+
+
+def is_large(data: Any) -> bool:
+    """Whether work on this JSON data should be kept off the event loop. It is quick to tell."""
+    values, room = [data], MANY_VALUES
+    for value in values:
+        if isinstance(value, (dict, list)):
+            room -= len(value)
+            if room >= 0:
+                values += value.values() if isinstance(value, dict) else value
+        elif isinstance(value, str):
+            room -= len(value) // CHARACTERS_A_VALUE
+        if room < 0:
+            return True
+    return False
 
 
 def _refuse(self: object, *args: object, **keywords: object) -> Any:

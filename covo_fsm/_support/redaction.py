@@ -8,6 +8,7 @@ from typing import Any
 
 from covo_fsm._support.credentials import MASK
 from covo_fsm._support.json import dumps, parse_bounded
+from covo_fsm._support.long_text import has_any, lowered, replaced
 from covo_fsm.errors import UsageError
 
 LONGEST_KEY = 200  # only the end of a key counts, and the cache must not hold whole documents
@@ -175,7 +176,7 @@ class Redactor:
 
     def suspects(self, text: str) -> bool:
         """A quick look: `False` means that this text, or this JSON, holds nothing to redact."""
-        return bool(self._own) or any(map(text.lower().__contains__, self._clues))
+        return bool(self._own) or has_any(lowered(text), self._clues)
 
     def text(self, text: str) -> str:
         """Redacted text. Text that is JSON stays JSON."""
@@ -192,10 +193,10 @@ class Redactor:
                 # With fewer colons, a repeated key has hidden a value from the parser.
                 same = clean == data and written.count(":") == text.count(":")
                 return self._mask_own(text if same else written)
-        lowered = text.lower()
+        lower = lowered(text)
         for clues, shape in self._shapes:
-            if any(map(lowered.__contains__, clues)):
-                text = shape.sub(rf"\g<kept>{MASK}" if shape.groupindex else MASK, text)
+            if has_any(lower, clues):
+                text = replaced(shape, rf"\g<kept>{MASK}" if shape.groupindex else MASK, text)
         return self._mask_own(text)
 
     def _mask_own(self, text: str) -> str:

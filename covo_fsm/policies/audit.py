@@ -1,7 +1,6 @@
 """A record of every phase of every run."""
 
 import asyncio
-import json
 from collections import deque
 from collections.abc import Awaitable, Callable
 from inspect import isawaitable
@@ -21,10 +20,11 @@ from covo_fsm import (
     RunContext,
     UsageError,
     UserMessage,
-    to_json,
 )
+from covo_fsm._support.json import is_large, json_copy
 from covo_fsm._support.redaction import Redactor
-from covo_fsm.machine import describe
+from covo_fsm._support.threads import off_loop_if
+from covo_fsm.machine import describe, to_data
 
 AUDIT_FORMAT = 1
 
@@ -43,7 +43,7 @@ AUDITED_EVENTS = {
 
 def _data(value: AgentEvent | Message) -> dict[str, Any]:
     """JSON data without the bulk that no one can read: signatures, and the bytes of files."""
-    data: dict[str, Any] = json.loads(to_json(value))
+    data = to_data(value)
     for message in data.get("messages", [data]):
         message.pop("native", None)
         parts = message.get("attachments") or message.get("content")
@@ -64,10 +64,10 @@ async def _finish(write: Awaitable[object]) -> None:
 
 
 class _Trail:
-    """One run's records that the sink has not had yet."""
+    """One run's records that the sink has not had yet. A large one has yet to be redacted."""
 
     def __init__(self) -> None:
-        self.unsent: deque[AuditRecord] = deque()
+        self.unsent: deque[AuditRecord | Callable[[], AuditRecord]] = deque()
         self.numbers = count()
 
 
@@ -96,7 +96,11 @@ class AuditHook(BaseLifecycleHook[Any]):
         place = {"run_id": context.run_id, "session_id": context.session_id, "turn": context.turn}
         if context.stage is not None:
             place["stage"] = context.stage
-        trail.unsent.append(header | place | self._redact(details))
+
+        def record() -> AuditRecord:
+            return dict(header | place | self._redact(json_copy(details)))
+
+        trail.unsent.append(record if is_large(details) else record())
 
     async def _record(self, context: RunContext[Any], phase: str, **details: Any) -> None:
         if phase.startswith("after_"):
@@ -104,8 +108,15 @@ class AuditHook(BaseLifecycleHook[Any]):
         self._note(context, phase, details)
         unsent = self._trails[context.run_id].unsent
         while unsent:
-            if isawaitable(written := self._sink(unsent.popleft())):
+            record = unsent.popleft()
+            if callable(record):
+                await _finish(self._send_large(record))
+            elif isawaitable(written := self._sink(record)):
                 await _finish(written)
+
+    async def _send_large(self, record: Callable[[], AuditRecord]) -> None:
+        if isawaitable(written := self._sink(await off_loop_if(True, record))):
+            await written
 
     async def before_any_run(self, context: AgentContext[Any]) -> None:
         def note_event(event: AgentEvent) -> None:

@@ -31,9 +31,10 @@ class JsonlSink:
         self._checked_ending = False
 
     async def __call__(self, record: AuditRecord) -> None:
-        await asyncio.to_thread(self._append, json.dumps(record).encode() + b"\n")
+        await asyncio.to_thread(self._append, record)
 
-    def _append(self, line: bytes) -> None:
+    def _append(self, record: AuditRecord) -> None:
+        line = json.dumps(record).encode() + b"\n"
         # Opened each time, so that the file can be rotated and nothing needs closing.
         with open(self.path, "a+b", opener=lambda p, flags: os.open(p, flags, 0o600)) as file:
             with self._lock:

@@ -205,9 +205,13 @@ def _with_turns_to_go_on(messages: Sequence[Message]) -> Sequence[Message]:
     return spaced
 
 
-def array(items: Sequence[bytes]) -> msgspec.Raw:
-    """Encoded items as a JSON array."""
-    return msgspec.Raw(b"[%b]" % b",".join(items))
+class _Array(list[msgspec.Raw]):
+    __slots__ = ()
+
+
+def array(items: Iterable[bytes]) -> _Array:
+    """Encoded items as a JSON array. They are copied only as the whole request is written."""
+    return _Array(map(msgspec.Raw, items))
 
 
 def spliced(blocks: Iterable[Any]) -> bytes:
@@ -276,8 +280,8 @@ def present(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 def merged(ours: Any, theirs: Any) -> Any:
     """Our JSON with the user's on top. Their `None` removes a field."""
-    if isinstance(ours, msgspec.Raw) and isinstance(theirs, list):  # such as the provider's tools
-        return [*msgspec.json.decode(ours, type=list[msgspec.Raw]), *theirs]
+    if isinstance(ours, _Array) and isinstance(theirs, list):  # such as the provider's tools
+        return [*ours, *theirs]
     if not isinstance(ours, dict) or not isinstance(theirs, Mapping):
         return theirs
     if "type" in ours and theirs.get("type", ours["type"]) != ours["type"]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import aclosing
 from typing import Any
 
+from covo_fsm._support.threads import off_loop_if
 from covo_fsm.errors import (
     CutReply,
     Deny,
@@ -105,7 +106,7 @@ class Attempt(InnerScope):
             if reply.finish or reply.usage != NO_USAGE:
                 run.spend(Spend.of(self._model, reply.usage))
             context._response_usage, context._finish = reply.usage, reply.finish
-        message = context._response = reply.message()
+        message = context._response = await off_loop_if(reply.has_long_calls, reply.message)
         reply.require_whole(message)
         context._finish = reply.finish
         return message

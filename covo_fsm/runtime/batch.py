@@ -12,6 +12,8 @@ from contextlib import suppress
 
 from attrs import evolve
 
+from covo_fsm._support.json import is_large
+from covo_fsm._support.threads import off_loop_if
 from covo_fsm.errors import InvalidArguments
 from covo_fsm.hooks.chain import status_of_call
 from covo_fsm.hooks.contexts import BatchContext
@@ -42,7 +44,10 @@ async def run_batch(
     shown = tuple([each.call for each in calls.values()])
     decisions = run.session.decisions if offered is None else {}
     if TOOL_BATCH in config.chain.phases:
-        shown = tuple(_as_read(call, config) for call in shown)
+        try:
+            shown = await _all_as_read(shown, config)
+        except asyncio.CancelledError as error:  # from outside; each call must yet be skipped
+            run.stop.request(error)
     context = BatchContext(run, shown, decisions, lambda: _results(calls))
     scope = Scope(run, context, lambda status, error: BATCH_CLOSES)
     footprints = _footprints(run.governor, shown)
@@ -136,6 +141,11 @@ def _waves(calls: Sequence[ToolCall], config: Config, footprints: Footprints) ->
             together.absorb(footprint)
         last_may_overlap = may_overlap
     return waves
+
+
+async def _all_as_read(calls: tuple[ToolCall, ...], config: Config) -> tuple[ToolCall, ...]:
+    is_long = is_large([call.arguments for call in calls])
+    return await off_loop_if(is_long, lambda: tuple(_as_read(call, config) for call in calls))
 
 
 def _as_read(call: ToolCall, config: Config) -> ToolCall:

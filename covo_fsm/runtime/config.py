@@ -1,13 +1,15 @@
 """All that an agent is told about how to run, as one frozen value."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
 from time import time
 from typing import Any, NamedTuple, Self
 
 from attrs import evolve, field, frozen
 
 from covo_fsm._support.callbacks import awaited
-from covo_fsm._support.json import json_copy
+from covo_fsm._support.json import is_large, json_copy
+from covo_fsm._support.threads import off_loop_if
 from covo_fsm.errors import UsageError
 from covo_fsm.flows import Flow, Stage
 from covo_fsm.hooks.chain import LifecycleChain, Pair, name_of
@@ -202,7 +204,8 @@ class Config:
             tools, offered = self.tools, None  # an earlier call of the reply may have unlocked it
         tool = await tools.available(context.name, context, offered)
         around = self.tool_hooks, self.middleware, self.tool_timeout, self.tools_on_calling_thread
-        return Execution(tool, context, Surroundings(*around))
+        validate = partial(Execution, tool, context, Surroundings(*around))
+        return await off_loop_if(is_large(context.arguments), validate)
 
     def require_sendable(self, message: Message) -> None:
         """Raise `UnsupportedContent` unless every model can take this message."""

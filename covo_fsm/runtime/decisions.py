@@ -1,11 +1,13 @@
 """The application's decisions on pending calls. All of them are sound, or none is acted on."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from attrs import evolve
 
-from covo_fsm._support.json import json_copy
+from covo_fsm._support.json import is_large, json_copy
+from covo_fsm._support.threads import off_loop_if
 from covo_fsm.errors import InvalidArguments, UsageError
 from covo_fsm.messages import ToolCall
 from covo_fsm.result import Approve, Decision, Reject, Result
@@ -45,7 +47,8 @@ async def decided_calls(
         if is_approved and tool is None:
             raise UsageError(f"this agent has no tool {made.name!r}, so it cannot run {call.id!r}")
         if is_approved and tool is not None:
-            _require_runnable(tool, made, call)
+            check = partial(_require_runnable, tool, made, call)
+            await off_loop_if(is_large(call.arguments), check)
         if call.inner and inner and isinstance(tool, AgentTool):
             await tool.check_decisions(call.inner, deps)
         repeats = call.state == "started" and tool is not None and tool.options.idempotent

@@ -14,6 +14,7 @@ from covo_fsm.tools.reading import read_call
 
 MAX_CHARACTERS = 32 * 2**20
 MAX_PIECES = 2_000_000
+LONG_CHARACTERS = 32 * 1024
 MAX_CALLS = 10_000
 # How open models begin a call, which a server with the wrong parser leaves in the text.
 CALL_MARKUP = re.compile(
@@ -89,6 +90,11 @@ class Reply:
             id = f"call{number:05}"  # nine letters and digits, which is all that Mistral takes
         self._ids.add(id)
         return id
+
+    @property
+    def has_long_calls(self) -> bool:
+        """Whether `message` takes long."""
+        return bool(self._calls) and self._size > LONG_CHARACTERS
 
     def message(self) -> AssistantMessage:
         """The reply as far as it has arrived."""

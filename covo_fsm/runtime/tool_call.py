@@ -41,7 +41,7 @@ from covo_fsm.sessions.records import CallState, OpenCall
 from covo_fsm.sessions.session import AWAITED
 from covo_fsm.tools import notes
 from covo_fsm.tools.execution import Execution
-from covo_fsm.tools.results import UnfaithfulResult, as_data, render
+from covo_fsm.tools.results import UnfaithfulResult, as_data, rendered
 
 
 class _Held(Exception):
@@ -263,11 +263,12 @@ class Call(InnerScope):
                 return
             except Deferred as later:
                 data = bounded(as_data(later.data))
-                await self._pause(state="deferred", data=data, arguments=self._as_run(execution))
+                as_run = await self._as_run(execution)
+                await self._pause(state="deferred", data=data, arguments=as_run)
                 return
             if execution.tool.options.ends_run:
                 self.run.values[self.call.id] = context.result
-            self._conclude(*render(context.result), is_error=False)
+            self._conclude(*await rendered(context.result), is_error=False)
             self._leave_out_unsendable()
         except (ToolError, Deny) as error:
             context._ended("denied" if isinstance(error, Deny) else "failed", error)
@@ -283,10 +284,10 @@ class Call(InnerScope):
                 self._in_doubt |= execution.started
                 self._conclude_unrun(notes.CANCELLED)
 
-    def _as_run(self, execution: Execution) -> dict[str, Any]:
+    async def _as_run(self, execution: Execution) -> dict[str, Any]:
         """The arguments that the function got, which middleware may have changed."""
         given = self.context.arguments
-        return execution.in_full() if given == execution.shown else dict(json_copy(given))
+        return await execution.in_full() if given == execution.shown else dict(json_copy(given))
 
     async def _pause(self, **news: Any) -> None:
         if not await self._note(**news):
@@ -334,7 +335,12 @@ class Call(InnerScope):
             return record.state == "paused" or await self._note(state="held")
         assert self._execution is not None
         state: CallState = "approved" if record.decision else "pending"
-        return await self._note(state=state, reason=detail, arguments=self._execution.in_full())
+        try:
+            shown = await self._execution.in_full()
+        except BaseException as error:
+            self.run.stop.request(error)
+            return False
+        return await self._note(state=state, reason=detail, arguments=shown)
 
     async def _note(self, **news: Any) -> bool:
         """Change the call's record. If that fails, stop the run and return `False`."""

@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 
 from covo_fsm._support.process import PerProcess
 from covo_fsm._support.threads import off_loop_if
-from covo_fsm.sessions.records import mark_of
 from covo_fsm.sessions.session import Session, check_session_id
 from covo_fsm.sessions.store import Store
+from covo_fsm.sessions.writes import mark_of
 
 # A session weighs its records' bytes, and this much more for each message.
 MESSAGE_WEIGHT = 1024

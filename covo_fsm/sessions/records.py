@@ -3,10 +3,6 @@
 Each kind of record has a version of its own, which goes up when that kind changes.
 """
 
-import os
-import re
-from binascii import hexlify
-from collections.abc import Iterable
 from typing import Any, Literal
 
 from attrs import field, frozen
@@ -230,8 +226,6 @@ _KINDS: dict[type[Record], tuple[str, int]] = {
     JobsRecord: ("jobs", 2),
     UsageRecord: ("usage", 2),
 }
-LONG_JOURNAL_BYTES = 4096  # a shorter one is quick to read again
-MARKED = re.compile(rb',"mark":"([0-9a-f]{16})"}$')
 _CLASSES = {kind: cls for cls, kind in _KINDS.items()}
 
 
@@ -244,20 +238,6 @@ def encode(record: Record) -> bytes:
     except InvalidFormat as error:
         raise UsageError(f"cannot store this {kind}: {error}") from None
     return dumps({"v": version, "kind": kind, **fields})
-
-
-def one_write(records: Iterable[Record], size_before: int = 0) -> list[bytes]:
-    """The lines of one write. In a long journal, the last gets a mark that no other line has."""
-    lines = list(map(encode, records))
-    if size_before + sum(map(len, lines)) >= LONG_JOURNAL_BYTES:
-        lines[-1] = b'%b,"mark":"%b"}' % (lines[-1][:-1], hexlify(os.urandom(8)))
-    return lines
-
-
-def mark_of(line: bytes) -> bytes:
-    """A line's mark. It is empty unless `one_write` gave it one."""
-    found = MARKED.search(line[-32:])
-    return found[1] if found else b""
 
 
 def decode(line: bytes | str) -> Record:

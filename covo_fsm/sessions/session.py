@@ -32,9 +32,9 @@ from covo_fsm.sessions.records import (
     StateRecord,
     UsageRecord,
     decode,
-    one_write,
 )
 from covo_fsm.sessions.store import Journal, Store
+from covo_fsm.sessions.writes import one_write
 from covo_fsm.spending import Spend
 
 MAX_SESSION_ID = 1024
@@ -250,7 +250,7 @@ class Session:
             changed = [] if now == self._stored else self._changes_to(*now)
             spent = tuple(self.spent[self._spent_stored :])
             if written := [*(_with_spent(records, spent) if spent else records), *changed]:
-                lines = one_write((*self._first, *written), self.size)
+                lines = await one_write((*self._first, *written), self.size)
                 await self._journal.append(lines)
                 self._first, self.size = [], self.size + sum(map(len, lines))
             self._spent_stored += len(spent)
@@ -290,7 +290,7 @@ class Session:
     async def become(self, records: Sequence[Record]) -> None:
         """Replace the whole session with what these records add up to, in one write."""
         assert self._journal is not None and self.id is not None
-        lines = one_write(records)
+        lines = await one_write(records)
         other = self.of(lines, self.id)
         await self._journal.append(lines, checkpoint=True)
         vars(self).update(vars(other) | {"_journal": self._journal})
@@ -305,8 +305,8 @@ class Session:
     async def _checkpoint(self, history: History, limits: dict[str, ModelLimits]) -> None:
         if self._journal is not None:
             now = self._snapshot(), *self._inbox_and_limits(limits)
-            lines = one_write(self._restated(history, *now))
             spent = len(self.spent)
+            lines = await one_write(self._restated(history, *now))
             await self._journal.append(lines, checkpoint=True)
             self._stored, self._first, self._spent_stored = now, [], spent
             self.size = sum(map(len, lines))

@@ -7,9 +7,10 @@ from typing import Any
 from covo_fsm.errors import InvalidFormat, InvalidHistory, SessionNotFound, StoreError, UsageError
 from covo_fsm.messages import Message
 from covo_fsm.sessions.chat_form import from_chat_completions
-from covo_fsm.sessions.records import Record, encode, one_write
+from covo_fsm.sessions.records import Record, encode
 from covo_fsm.sessions.session import Session, check_session_id
 from covo_fsm.sessions.store import Store
+from covo_fsm.sessions.writes import one_write
 
 SessionData = str | bytes | Iterable[Record | str | bytes]
 
@@ -72,7 +73,7 @@ async def create_session(
 async def write_new(store: Store, session_id: str, records: Iterable[Record]) -> None:
     """Write a whole session in one step. Raises `UsageError` if there is one with this id."""
     check_session_id(session_id)
-    lines = one_write(records)
+    lines = await one_write(list(records))
     journal = await store.open(session_id)
     try:
         if journal.records:

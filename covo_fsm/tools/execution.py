@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from covo_fsm._support import django
 from covo_fsm._support.callbacks import awaited
-from covo_fsm._support.json import json_copy
-from covo_fsm._support.threads import WAITING_THREAD, Job, on_new_thread
+from covo_fsm._support.json import is_large, json_copy
+from covo_fsm._support.threads import WAITING_THREAD, Job, off_loop_if, on_new_thread
 from covo_fsm.errors import (
     ApprovalRequired,
     Deferred,
@@ -123,8 +123,11 @@ class Execution:
         copy: dict[str, Any] = json_copy(self._data)
         return copy
 
-    def in_full(self) -> dict[str, Any]:
+    async def in_full(self) -> dict[str, Any]:
         """`shown`, with the defaults inside its objects too, which a deploy might change."""
+        return await off_loop_if(is_large(self._data), self._in_full)
+
+    def _in_full(self) -> dict[str, Any]:
         with suppress(UnfaithfulResult, InvalidArguments):
             full: dict[str, Any] = _completed(self.shown, as_data(self._values))
             read = self.tool.parse(full)[1]
@@ -231,7 +234,7 @@ class Execution:
             raise self._failure or UsageError(f"{tool.name} has run, and is not idempotent")
         values = self._values
         if self._around.middleware:
-            data, values = self._parsed_again()
+            data, values = await off_loop_if(is_large(self._data), self._parsed_again)
             if self.before_function:
                 await self.before_function(tool.defaults | data, values)
             await host.save_state()

@@ -1,17 +1,22 @@
 """What a tool returns, as the model gets it: all of it, or with a note of what is missing."""
 
 from collections.abc import AsyncIterable, Awaitable, Collection, Iterable, Iterator
+from functools import partial
 from inspect import isawaitable
+from math import inf
 from threading import Event
 from typing import Any
 
 from covo_fsm._support.callbacks import awaited
 from covo_fsm._support.json import MAX_DEPTH, dumps
+from covo_fsm._support.threads import off_loop_if
 from covo_fsm.errors import UsageError, describe
 from covo_fsm.messages import File, Image
 from covo_fsm.tools.result_forms import MAX_VALUES, NoForm, finite, form_of, labelled, with_columns
 
 MAX_RESULT_CHARACTERS = 32 * 2**20
+QUICK_VALUES = 4000  # so many can be walked in about 5 ms
+FEW_ITEMS = 8
 SCALARS = frozenset({str, int, float, bool, type(None)})
 CUT = "[the rest is left out: the result is over the size limit]"
 TOO_DEEP = f"[left out: nested more than {MAX_DEPTH} levels deep]"
@@ -22,33 +27,64 @@ class UnfaithfulResult(UsageError):
     """A tool ran, but returned a value that has no faithful form as text or JSON."""
 
 
+class _Elsewhere(Exception):
+    """A walk is given up, to be made on another thread."""
+
+
 def fetch(value: Any, *, on_loop: bool, until: Event | None = None) -> Any:
     """A tool's value, with each generator, cursor or query in it read into a list.
 
     Call this on the thread that ran the tool; `on_loop` says whether that is the event loop's.
-    If something is left that only the loop can read, the result is an awaitable of the value.
+    If the value is large, or only the loop can read some of it, the result is an awaitable of it.
     A thread cannot be cancelled, so it stops reading once `until` is set.
     """
     if type(value) in SCALARS:
         return value
     if isawaitable(value):
         return _fetch_awaited(value)
-    walk = _Fetching(on_loop, until)
-    value = walk.visit(value)
-    return walk.finish(value) if walk.streams else value
+    try:
+        return _Fetching(on_loop, until, QUICK_VALUES if on_loop else inf).fetch(value)
+    except _Elsewhere:
+        return _fetch_large(_outer_copy(value))
+
+
+async def _fetch_large(value: Any) -> Any:
+    try:
+        return await off_loop_if(True, lambda: _Looking(True, None).fetch(value))
+    except _Elsewhere:
+        return await awaited(_Fetching(True, None).fetch(value))
 
 
 async def _fetch_awaited(awaitable: Awaitable[Any]) -> Any:
     return await awaited(fetch(await awaitable, on_loop=True))
 
 
-def render(value: Any) -> tuple[str, tuple[Image | File, ...]]:
+async def rendered(value: Any) -> tuple[str, tuple[Image | File, ...]]:
+    """What `render` gives, without keeping other runs waiting."""
+    try:
+        return render(value, QUICK_VALUES)
+    except _Elsewhere:
+        return await off_loop_if(True, partial(render, _outer_copy(value)))
+
+
+def _outer_copy(value: Any, levels: int = 3) -> Any:
+    """Others may add to a list or clear it while a thread reads it."""
+    if type(value) not in (dict, list):
+        return value
+    copy = value.copy()
+    if levels and len(copy) <= FEW_ITEMS:
+        for key in copy if type(copy) is dict else range(len(copy)):
+            copy[key] = _outer_copy(copy[key], levels - 1)
+    return copy
+
+
+def render(value: Any, patience: float = inf) -> tuple[str, tuple[Image | File, ...]]:
     """A tool's value as text, and any images or files. Raises `UnfaithfulResult`."""
     if isinstance(value, str):
         return _within_limit(value), ()
-    walk = _Walk()
+    walk = _Walk(patience)
     parts = value if isinstance(value, list | tuple) else (value,)
-    if not any(isinstance(part, Image | File) for part in parts):
+    if not any(issubclass(kind, (Image, File)) for kind in set(map(type, parts))):
         return _within_limit(walk.text(value)), tuple(walk.attachments)
     texts = []
     for part in parts:
@@ -69,9 +105,13 @@ def _within_limit(text: str) -> str:
 
 
 class _Walk:
-    """Makes JSON data of one value, as far as the size limit."""
+    """Makes JSON data of one value, as far as the size limit.
 
-    def __init__(self) -> None:
+    After `patience` values it raises `_Elsewhere`, to be begun again on a thread.
+    """
+
+    def __init__(self, patience: float = inf) -> None:
+        self._patience = patience
         self.attachments: list[Image | File] = []
         self._characters = self._values = 0
         self._holders: list[int] = []  # the ids of the values that we are inside
@@ -79,6 +119,8 @@ class _Walk:
 
     @property
     def is_full(self) -> bool:
+        if self._values > self._patience:
+            raise _Elsewhere
         return self._values >= MAX_VALUES or self._characters > MAX_RESULT_CHARACTERS
 
     def text(self, value: Any) -> str:
@@ -143,7 +185,7 @@ class _Walk:
     def _object(self, fields: dict[Any, Any]) -> dict[Any, Any]:
         self._values += 1
         data: dict[Any, Any] = {}
-        for key, item in fields.items():
+        for key, item in fields.copy().items():
             if self.is_full:
                 return data | {"...": CUT}
             self._characters += len(key) if type(key) is str else 0
@@ -174,8 +216,8 @@ class _Walk:
 class _Fetching(_Walk):
     """The same walk, which leaves each value as it was unless something lazy is in it."""
 
-    def __init__(self, on_loop: bool, until: Event | None) -> None:
-        super().__init__()
+    def __init__(self, on_loop: bool, until: Event | None, patience: float = inf) -> None:
+        super().__init__(patience)
         self.streams: list[tuple[Any, list[Any]]] = []  # each with the list that it is to fill
         self._on_loop = on_loop
         self._until = until
@@ -186,6 +228,14 @@ class _Fetching(_Walk):
     def is_full(self) -> bool:
         is_given_up = self._until is not None and self._until.is_set()
         return is_given_up or super().is_full
+
+    def fetch(self, value: Any) -> Any:
+        value = self.visit(value)
+        return self.finish(value) if self.streams else value
+
+    def _meet_lazy(self) -> None:
+        self._lazy_values += 1
+        self._patience = inf  # what has been read cannot be read again
 
     def _float(self, value: float) -> float:
         return value
@@ -200,7 +250,7 @@ class _Fetching(_Walk):
     def _visit_object(self, value: Any) -> Any:
         # A query that can be read both ways, as Django's can, must not block the loop.
         if isinstance(value, AsyncIterable) and (self._on_loop or not isinstance(value, Iterable)):
-            self._lazy_values += 1
+            self._meet_lazy()
             self._values += 1
             self.streams.append((value, []))
             return self.streams[-1][1]
@@ -214,7 +264,8 @@ class _Fetching(_Walk):
 
     def _visit_form(self, value: Any, form: Any) -> Any:
         lazy = isinstance(value, Iterator) or (form is value and not isinstance(value, Collection))
-        self._lazy_values += lazy
+        if lazy:
+            self._meet_lazy()
         self._reading += lazy
         data = super()._visit_form(value, form)
         self._reading -= lazy
@@ -233,3 +284,10 @@ class _Fetching(_Walk):
                 if hasattr(items, "aclose"):
                     await items.aclose()
         return value
+
+
+class _Looking(_Fetching):
+    """On a thread that did not run the tool, and so may read nothing that is lazy."""
+
+    def _meet_lazy(self) -> None:
+        raise _Elsewhere
