@@ -1,5 +1,6 @@
 """An embeddable agent engine whose loop is an explicit state machine."""
 
+from covo_fsm._support.terminal import printable
 from covo_fsm.agent import Agent
 from covo_fsm.errors import (
     ApprovalRequired,
@@ -231,6 +232,7 @@ __all__ = [
     "call_notes",
     "current_run",
     "from_json",
+    "printable",
     "public_view",
     "status_of",
     "to_json",

@@ -82,6 +82,7 @@ class RunResult(Spending, Generic[Output]):
     """The outcome of a run. `messages` is the whole history; `usage` is this run's alone.
 
     With a flow, `stage` is where the session stands. `spent` has each request of this run.
+    `state` is `context.state` as the run has left it.
     """
 
     status: Status
@@ -93,6 +94,7 @@ class RunResult(Spending, Generic[Output]):
     _output: Output
     stage: str | None = None
     spent: tuple[Spend, ...] = field(default=(), repr=False, eq=False)
+    state: dict[str, Any] = field(factory=dict, repr=False, eq=False)
 
     @property
     def output(self) -> Output:
@@ -109,7 +111,10 @@ class RunResult(Spending, Generic[Output]):
 
 @frozen
 class SessionView(Spending):
-    """A copy of what a session holds. Changing it changes nothing in the store."""
+    """A copy of what a session holds. Changing it changes nothing in the store.
+
+    `last_prompt` is the index in `messages` of the latest that the user sent, if there is one.
+    """
 
     messages: tuple[Message, ...]
     state: dict[str, Any]
@@ -117,6 +122,7 @@ class SessionView(Spending):
     prompt_ids: tuple[str, ...]
     stage: str | None = None
     spent: tuple[Spend, ...] = field(default=(), repr=False, eq=False)
+    last_prompt: int | None = field(default=None, repr=False, eq=False)
 
     @property
     def usage(self) -> Usage:

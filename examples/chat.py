@@ -5,7 +5,7 @@ python chat.py [MODEL]    # such as openai:gpt-6-luna; with none, a scripted mod
 
 import sys
 
-from covo_fsm import Agent, MessageEnd, MessageUpdate, ProviderError
+from covo_fsm import Agent, MessageEnd, MessageUpdate, ProviderError, printable
 from covo_fsm.policies import CompactionHook
 from covo_fsm.stores import SQLiteStore
 from covo_fsm.testing import ScriptedProvider
@@ -18,8 +18,7 @@ def count_lines(request):
 
 
 def show(text):
-    """A model's text must not be able to send the terminal escape sequences."""
-    print("".join(c for c in text if c.isprintable() or c in "\n\t"), end="", flush=True)
+    print(printable(text, keep="\n\t"), end="", flush=True)
 
 
 def answer(agent, prompt):

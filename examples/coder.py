@@ -16,11 +16,10 @@ import os
 import subprocess
 import sys
 import tempfile
-import uuid
 from contextlib import suppress
 from pathlib import Path
 
-from covo_fsm import Agent, Approve, CovoError, Flow, ToolContext, ToolError, Usage, tool
+from covo_fsm import Agent, Approve, CovoError, Flow, ToolContext, ToolError, Usage, printable, tool
 from covo_fsm.rules import always, matching, only
 from covo_fsm.testing import ScriptedProvider, call
 
@@ -145,8 +144,7 @@ def scripted():
 
 
 def say(text, end="\n"):
-    """A model's text must not be able to send the terminal escape sequences."""
-    print("".join(c for c in text if c.isprintable() or c in "\n\t"), end=end, flush=True)
+    print(printable(text, keep="\n\t"), end=end, flush=True)
 
 
 def show(event):
@@ -168,7 +166,7 @@ def ask(agent, question):
 
 
 def work_on(agent, task):
-    result = agent.run_sync(task, session_id=SESSION, prompt_id=uuid.uuid4().hex)
+    result = agent.run_sync(task, session_id=SESSION)
     while result.pending:
         if ask(agent, "Run the tests? [y/N] ") != "y":
             say("Stopped. The edits are not tested.")
@@ -179,13 +177,13 @@ def work_on(agent, task):
 def undo(agent):
     """Take back the last task. `rewind` does not touch the world, so the files are up to us."""
     session = agent.session_sync(SESSION)
-    if not session.prompt_ids:
+    if session.last_prompt is None:
         say("There is nothing to undo.")
         return
-    agent.rewind_sync(SESSION, before=session.prompt_ids[-1])
+    rewound = agent.rewind_sync(SESSION, before=session.last_prompt)
     agent.forget_sync(SESSION, READ_FIRST)  # the rule remembers what the model no longer does
     agent.set_stage_sync(SESSION, "plan")
-    still_made = len(agent.session_sync(SESSION).state.get("edits", []))
+    still_made = len(rewound.state.get("edits", []))
     for name, before, after in reversed(session.state.get("edits", [])[still_made:]):
         file = Path(name)
         if contents(file) != after:

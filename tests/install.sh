@@ -31,5 +31,6 @@ ag-ui     from covo_fsm.integrations.agui import AGUIApp
 mcp       import covo_fsm.integrations.mcp
 otel      import covo_fsm.integrations.otel
 postgres  from covo_fsm.stores import PostgresStore
+prices    import covo_fsm as c; assert c.Spend.of('openai:gpt-5', c.Usage(9, 9)).cost > 0
 temporal  import covo_fsm.integrations.temporal
 END

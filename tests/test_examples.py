@@ -154,7 +154,7 @@ def test_a_reply_streams_and_the_edits_of_a_failed_task_are_undone(terminal, cap
     replies = [PLAN, READ, edit("two"), ProviderError("down")]
     replies.append(["Half \x1b[2J", ProviderError("cut")])
     assert terminal(replies, "/undo", "Again.") == {"a.py": b"one\r\n"}
-    assert "Undone.\nHalf [2J\nStopped." in capsys.readouterr().out
+    assert "Undone.\nHalf \\u001b[2J\nStopped." in capsys.readouterr().out
 
 
 @pytest.fixture

@@ -7,7 +7,10 @@ UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\u
 
 
 def printable(text: str, keep: str = "") -> str:
-    """Text with each unsafe character, except those in `keep`, written as a JSON escape."""
+    """Text with each unsafe character, except those in `keep`, written as a JSON escape.
+
+    Without it, a model's text could send the terminal escape sequences.
+    """
 
     def escape(match: re.Match[str]) -> str:
         character = match[0]

@@ -9,6 +9,8 @@ from collections.abc import (
 )
 from typing import Any, Generic, Unpack
 
+from attrs import evolve
+
 from covo_fsm.agent.core import PATIENCE, AgentCore
 from covo_fsm.errors import UsageError
 from covo_fsm.hooks.contexts import Deps, RunContext
@@ -24,6 +26,7 @@ from covo_fsm.runtime.run import Errand
 from covo_fsm.sessions.loading import forget_session, read_session
 from covo_fsm.sessions.session import Session, check_session_id
 from covo_fsm.sessions.transfer import SessionData, create_session, export_session, import_session
+from covo_fsm.tools.notes import is_from_engine
 
 Edit = Callable[[RunContext[Deps]], Sequence[Message] | Awaitable[Sequence[Message] | None] | None]
 
@@ -33,7 +36,8 @@ class AgentSessions(AgentCore, Generic[Deps]):
 
     async def session(self, session_id: str) -> SessionView:
         """A session's messages, state, stage and pending calls, all as of one moment."""
-        return (await self._read(session_id)).view()
+        view = (await self._read(session_id)).view()
+        return evolve(view, last_prompt=_last_prompt(view.messages))
 
     async def _read(self, session_id: str) -> Session:
         session = await read_session(self.store, session_id)
@@ -195,3 +199,8 @@ class AgentSessions(AgentCore, Generic[Deps]):
     create_session_sync = sync_twin(create_session)
     fork_sync = sync_twin(fork)
     rewind_sync = sync_twin(rewind)
+
+
+def _last_prompt(messages: Sequence[Message]) -> int | None:
+    said = (n for n in reversed(range(len(messages))) if messages[n].role == "user")
+    return next((n for n in said if not is_from_engine(messages[n])), None)

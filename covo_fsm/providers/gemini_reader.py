@@ -99,7 +99,8 @@ class GeminiReader(Reader):
                     items += self._read_part(part)
                 if grounding := candidate.grounding_metadata:
                     self.cite(grounding.get("groundingChunks"))
-                    searches = len(grounding.get("webSearchQueries") or ()) or searches
+                    queries = set(map(text_of, grounding.get("webSearchQueries") or ()))
+                    searches = len(queries - {""}) or searches
                 if quoted := candidate.citation_metadata:  # Vertex has the second name
                     self.cite(quoted.get("citationSources") or quoted.get("citations"))
                 if candidate.finish_reason and self._finish_reason in ("", "STOP"):

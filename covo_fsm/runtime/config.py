@@ -1,13 +1,12 @@
 """All that an agent is told about how to run, as one frozen value."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from time import time
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from attrs import evolve, field, frozen
 
-from covo_fsm._support.callbacks import awaited
 from covo_fsm._support.json import is_large, json_copy
 from covo_fsm._support.threads import off_loop_if
 from covo_fsm.errors import UsageError
@@ -21,22 +20,15 @@ from covo_fsm.machine.table import PHASES, TOOL
 from covo_fsm.messages import Message
 from covo_fsm.model import ModelSettings, Provider, ToolSpec
 from covo_fsm.rules.rulebook import Rulebook
+from covo_fsm.runtime.choosing import Chooser, chosen_tools
 from covo_fsm.sessions.session import Session
 from covo_fsm.sessions.store import Store
-from covo_fsm.tools.collection import Tools, functions
+from covo_fsm.tools.collection import Tools
 from covo_fsm.tools.definition import Tool
 from covo_fsm.tools.execution import Execution, Surroundings
 from covo_fsm.tools.output import OutputShape
 
 Owned = tuple[tuple[str, Callable[..., Any]], ...]  # functions, each with its extension's name
-
-
-class Chooser(NamedTuple):
-    """A function of the context that gives a turn some tools, in place of its owner's `usual`."""
-
-    owner: str
-    choose: Callable[[RunContext[Any]], Any]
-    usual: Collection[Tool]
 
 
 @frozen(kw_only=True, eq=False)
@@ -103,15 +95,11 @@ class Config:
         if self.choose_tools is None:
             return self.tool_choosers
         own = [tool for tool in self.tools if tool not in self.added_tools]
-        return [Chooser("tools", self.choose_tools, own), *self.tool_choosers]
+        return [Chooser("tools", self.choose_tools, own, is_own=True), *self.tool_choosers]
 
     async def chosen_tools(self, context: RunContext[Any]) -> list[Any]:
         """The tools, or the functions to make into tools, that a turn has."""
-        usual = {id(tool) for chooser in self.choosers for tool in chooser.usual}
-        tools: list[Any] = [tool for tool in self.tools if id(tool) not in usual]
-        for owner, choose, _ in self.choosers:
-            tools += functions(await awaited(choose(context)), f"what {owner} returns")
-        return tools
+        return await chosen_tools(self.tools, self.choosers, context)
 
     def with_chosen(self, tools: Iterable[Any]) -> Self:
         """A copy with what `chosen_tools` gave."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from attrs import evolve
 
+from covo_fsm._support.callbacks import awaited
 from covo_fsm._support.json import is_large, json_copy
 from covo_fsm._support.threads import off_loop_if
 from covo_fsm.errors import InvalidArguments, UsageError
@@ -17,7 +18,7 @@ from covo_fsm.runtime.subagent import AgentTool
 from covo_fsm.sessions.records import OpenCall
 from covo_fsm.sessions.session import Session
 from covo_fsm.tools.definition import Tool
-from covo_fsm.tools.results import as_data, render
+from covo_fsm.tools.results import as_data, fetch, render
 
 WAITS = ("pending", "paused", "deferred")
 
@@ -31,6 +32,7 @@ async def decided_calls(
     Raises if an approval would be spent on a call that cannot run as it was shown.
     """
     _require_pending(session, decisions)
+    decisions = {id: await _read_once(each) for id, each in decisions.items()}
     deferred = {id for id, call in session.calls.items() if call.state == "deferred"}
     results = {id: each for id, each in decisions.items() if id in deferred or id in session.jobs}
     for id, decision in results.items():
@@ -59,6 +61,13 @@ async def decided_calls(
                 "pass deps= again"
             )
     return calls, results
+
+
+async def _read_once(decision: Decision) -> Decision:
+    """A result is checked before it is stored, and a generator or a cursor gives its rows once."""
+    if not isinstance(decision, Result):
+        return decision
+    return evolve(decision, value=await awaited(fetch(decision.value, on_loop=True)))
 
 
 def _require_runnable(tool: Tool, made: ToolCall, call: OpenCall) -> None:

@@ -11,7 +11,8 @@ from covo_fsm.errors import UsageError
 from covo_fsm.hooks.chain import LifecycleChain, Pair, require_takes
 from covo_fsm.hooks.extensions import Extension
 from covo_fsm.hooks.lifecycle import PHASE_METHODS
-from covo_fsm.runtime.config import Chooser, Config, Owned, require_apart
+from covo_fsm.runtime.choosing import Chooser
+from covo_fsm.runtime.config import Config, Owned, require_apart
 from covo_fsm.tools.collection import Tools, functions
 
 # Methods that only hand over parts, and so may not be async.

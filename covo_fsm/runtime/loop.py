@@ -207,7 +207,7 @@ class AgentLoop(Run):
         messages = tuple(session.history.messages)
         self.has_ended = True
         facts = session.id, messages, self.usage, session.pending, self._output, session.stage
-        self.result = RunResult(status, self.run_id, *facts, tuple(self.spent))
+        self.result = RunResult(status, self.run_id, *facts, tuple(self.spent), session.state)
         return self.result
 
     async def release(self) -> None:

@@ -53,6 +53,7 @@ SCENARIOS = {
     "cold": Scenario(Script(turns=1), "ms", cold=True),
     "inproc": Scenario(Script(turns=10, chunks=1), "us/turn", "fake", repeat=200),
     "durable20": Scenario(Script(turns=20, pad=1024), "ms/turn", "durable"),
+    "chat": Scenario(Script(stored=1000), "ms", "durable", repeat=20),
     "durable200": Scenario(Script(turns=200, pad=1024), "ms/turn", "durable"),
 }
 

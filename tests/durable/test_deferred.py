@@ -16,6 +16,7 @@ from covo_fsm import (
     Reject,
     Result,
     RunCancelled,
+    RunContext,
     StoreError,
     UsageError,
     current_run,
@@ -24,7 +25,7 @@ from covo_fsm import (
 from covo_fsm.policies import RetryMiddleware
 from covo_fsm.rules import at_most, audit, only
 from covo_fsm.stores import MemoryStore, SQLiteStore
-from covo_fsm.testing import call, check_trace
+from covo_fsm.testing import ScriptedProvider, call, check_trace
 from tests.flows.support import calls, moves, replying, shop
 from tests.support import record
 
@@ -272,3 +273,27 @@ async def test_a_job_outlasts_whatever_interrupts_the_prompt_after_it(fault):
         if not isinstance(outcome, CovoError):
             break
     assert moment > 1
+
+
+async def test_a_result_that_can_be_read_only_once_is_whole():
+    def export() -> list:
+        raise Deferred()
+
+    agent = Agent(ScriptedProvider([call("export"), "done"]), tools=[export])
+    paused = await agent.run("go", session_id="s")
+    result = await agent.resume("s", {paused.pending[0].id: Result(n for n in (1, 2))})
+    assert result.messages[2].text == "[1,2]"
+
+
+async def test_a_late_result_is_not_the_last_prompt():
+    def export(context: RunContext) -> list:
+        context.state["exports"] = 1
+        raise Deferred()
+
+    agent = Agent(ScriptedProvider([call("export"), "soon", "done"]), tools=[export])
+    assert (await agent.session("s")).last_prompt is None
+    paused = await agent.run("go", session_id="s")
+    await agent.run("well?", session_id="s")
+    result = await agent.resume("s", {paused.pending[0].id: Result([])})
+    assert result.state == {"exports": 1}
+    assert result.messages[(await agent.session("s")).last_prompt].text == "well?"

@@ -88,9 +88,9 @@ async def test_a_new_tool_takes_no_name_that_is_in_use(changing, tmp_path, caplo
         both_offer(["own", "new", "die"], ["own", "new"])
         result = await agent.run("Go.")
         await agent.run("Again.")
-    assert offered(model)[-1] == ["own", "new"]
+    assert offered(model)[-1] == ["own"]  # and neither server has the better right to "new"
     assert result.messages[-2].text == "ours"
-    assert "leaves out 'own'" in caplog.text
+    assert "'own' of other.tools_for_turn is left out" in caplog.text
 
 
 async def test_a_failed_listing_keeps_the_tools_and_is_tried_again_later(changing, monkeypatch):

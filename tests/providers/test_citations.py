@@ -70,6 +70,20 @@ async def test_a_recording_gives_its_sources_and_no_others(name):
     assert end.message.citations == SOURCES[name]
 
 
+@pytest.mark.skipif(not CASES, reason="the recordings are not here")
+@pytest.mark.parametrize(
+    ("name", "searches"),
+    [
+        ("anthropic/anthropic-web-search-tool-stream-ca8b-0", 2),
+        ("openai-responses/openai-responses-web-search-tool-stream-7179-0", 1),
+        ("gemini/google-native-output-with-builtin-tools-0903-0", 1),  # and an empty one
+    ],
+)
+async def test_searches_are_counted_since_they_are_paid_for(name, searches):
+    _, agent = replaying(CASES[name])
+    assert (await agent.run("hi")).usage.web_searches == searches
+
+
 async def cited(name, *events, stream=True):
     body = sse(*events) + DONE * (name == "openai-chat") if stream else json.dumps(*events).encode()
     _, model = DIALECTS[name].serving(body, stream=stream)

@@ -237,7 +237,7 @@ def edit_is_ignored(self, *given, init=Execution.__init__):
     self._context.arguments = self.shown = self.shown | {"copies": 1}
 
 
-def rows_are_dropped(value, render=tool_call.render):
+def rows_are_dropped(value, render=tool_call.rendered):
     return render(value[:1] if isinstance(value, list) else value)
 
 
@@ -305,7 +305,7 @@ VARIANTS = {
         "no call is held": (batch, "_waves", lambda calls, *_: [[c.id for c in calls]]),
     },
     Law.FAITHFUL_RESULTS: {
-        "rows are dropped": (tool_call, "render", rows_are_dropped),
+        "rows are dropped": (tool_call, "rendered", rows_are_dropped),
         "a result is stored in part": (recorder.Recorder, "result", stored_in_part),
         "a result is cut with no note": (shortening, "clipped", lambda text, n: text[:n]),
         "an image goes with no note": (shortening, "attachment_notes", lambda _: [""]),

@@ -15,9 +15,6 @@ from covo_fsm.integrations.mcp.transports import Http, Stdio
 
 TOOL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")  # what every provider takes
 
-# For each agent, which server was first to add a tool of each name after it had opened.
-_claims: weakref.WeakKeyDictionary[Agent[Any, Any], dict[str, Link]] = weakref.WeakKeyDictionary()
-
 
 class MCPTools:
     """An extension that gives an agent the tools of one MCP server.
@@ -71,7 +68,7 @@ class MCPTools:
         """Connect, and list the tools. Raises `MCPConnectionError`."""
         self._link = Link(self._server, self._connect_timeout)
         weakref.finalize(agent, self._link.abandon).atexit = False
-        self._agent, self._latest = weakref.ref(agent), ({}, {})
+        self._latest = {}, {}
         try:
             listed = await self._link.tools()
             tools = self._chosen(listed, named={*(self._include or ()), *self._overrides})
@@ -92,21 +89,8 @@ class MCPTools:
         """The tools that it has now; or while it cannot be reached, those that it had last."""
         listed = await self._link.latest_tools()
         if listed is not None and listed is not self._latest[0]:
-            tools = self._chosen(listed)
-            self._latest = listed, {name: t for name, t in tools.items() if self._claim(t.name)}
+            self._latest = listed, self._chosen(listed)
         return list(self._latest[1].values())
-
-    def _claim(self, name: str) -> bool:
-        """Whether a name is free. A server must not take another tool's place, or fail each run."""
-        if (agent := self._agent()) is None:
-            return any(tool.name == name for tool in self._tools)
-        if other := agent.tools.get(name):
-            is_free = other in self._tools
-        else:
-            is_free = _claims.setdefault(agent, {}).setdefault(name, self._link) is self._link
-        if not is_free:
-            log.warning("%r leaves out %r: the agent has another tool of that name", self, name)
-        return is_free
 
     def _chosen(self, listed: dict[str, Listed], named: Collection[str] = ()) -> dict[str, Tool]:
         """By the server's names. It is an error if one of those `named` is missing or invalid."""

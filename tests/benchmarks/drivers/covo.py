@@ -6,7 +6,6 @@ is counted by one rule and remembered by another.
 """
 
 from contextlib import asynccontextmanager
-from uuid import uuid4
 
 from script import PROMPT
 
@@ -58,7 +57,7 @@ async def open_agent(job):
 
     async def run():
         text = []
-        async with agent.stream(PROMPT, session_id=uuid4().hex if store else None) as events:
+        async with agent.stream(PROMPT, session_id=job.session_id()) as events:
             async for event in events:
                 if event.type == "message_update" and event.kind == "text":
                     text.append(event.delta)
@@ -81,4 +80,6 @@ async def open_agent(job):
             from covo_fsm.tracing import Tracer
 
             agent.subscribe(Tracer(job.db_path + ".trace"))
+        if job.script.stored:
+            await agent.create_session(job.session_id(), messages=job.script.past())
         yield run

@@ -69,7 +69,7 @@ async def open_agent(job):
         text = []
         config = {
             "recursion_limit": 2 * job.script.turns + 10,
-            "configurable": {"thread_id": uuid.uuid4().hex},
+            "configurable": {"thread_id": job.session_id() or uuid.uuid4().hex},
         }
         async for kind, event in agent.astream(
             {"messages": [{"role": "user", "content": PROMPT}]},
@@ -101,4 +101,7 @@ async def open_agent(job):
             )
         schema = delta_state() if "delta" in job.options else None
         agent = create_agent(model, [add], checkpointer=saver, state_schema=schema)
+        if job.script.stored:
+            thread = {"configurable": {"thread_id": job.session_id()}}
+            await agent.aupdate_state(thread, {"messages": job.script.past()}, as_node="model")
         yield run

@@ -3,7 +3,6 @@
 Its ScriptedModel deep-copies every call for later assertions; the option `lean` avoids that.
 """
 
-import uuid
 from contextlib import asynccontextmanager
 
 import agents
@@ -54,7 +53,7 @@ async def open_agent(job):
     async def run():
         session = None
         if job.mode == "durable":
-            session = agents.SQLiteSession(uuid.uuid4().hex, job.db_path)
+            session = agents.SQLiteSession(job.session_id(), job.db_path)
         config = RunConfig(tracing_disabled=True, model=fake and fake())
         result = Runner.run_streamed(
             agent, PROMPT, max_turns=job.script.turns + 1, run_config=config, session=session
@@ -72,4 +71,8 @@ async def open_agent(job):
     async with _openai.client(job) as client:
         model = OpenAIChatCompletionsModel(job.script.model, client)
         agent = Agent(name="bench", model=model, tools=[add])
+        if job.script.stored:
+            stored = agents.SQLiteSession(job.session_id(), job.db_path)
+            await stored.add_items(job.script.past())
+            stored.close()
         yield run
