@@ -64,6 +64,7 @@ class Scope:
         self.judge(error)
         assert self.closing is not None and context._status is not None
         event = self.closing(context._status, describe(context._error))
+        self.closing = None  # it may refer back to the scope, which would wait for the collector
         await self.run.lifecycle.fire_hooked(event, self)
 
     def judge(self, error: BaseException | None) -> None:
