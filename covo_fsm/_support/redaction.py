@@ -113,6 +113,15 @@ def _named_values(names: str) -> str:
     return rf"(?P<kept>(?i:{names}){_GIVES}|{option}|(?P<tag>{element}))(?(tag)[^<]++|{_VALUE})"
 
 
+def _any_of(names: Iterable[str]) -> str:
+    """Grouped by their first letter, so that most places in a text are passed over quickly."""
+    rests: dict[str, list[str]] = {}
+    for name in names:
+        rests.setdefault(name[0], []).append(name[1:])
+    groups = "|".join(f"{first}(?:{'|'.join(each)})" for first, each in rests.items())
+    return f"(?=[{''.join(rests)}])(?:{groups})"
+
+
 def _letters(key: str) -> str:
     return re.sub(r"[\W_]", "", key).lower()
 
@@ -137,7 +146,7 @@ class Redactor:
         if not all(endings):
             raise UsageError("each of keys needs a letter or a digit")
         self._ends_sensitively = lru_cache(4096)(lambda key: _letters(key).endswith(endings))
-        names = "|".join("[-_ ]?".join(map(re.escape, parts)) for parts in words)
+        names = _any_of("[-_ ]?".join(map(re.escape, filter(None, parts))) for parts in words)
         shapes: dict[tuple[str, ...], str] = {
             **TOKEN_SHAPES,
             _OPTION_CLUES: _OPTION.pattern,
