@@ -27,7 +27,10 @@ class UnsupportedContent(UsageError):
 
 
 class IllegalTransition(CovoError):
-    """The table does not allow `event` in `state`. `legal` lists the events that it does."""
+    """The table does not allow `event` in `state`. `legal` lists the events that it does.
+
+    `needs` names a condition of the edge that does not hold.
+    """
 
     def __init__(self, state: str, event: str, legal: Sequence[str], needs: str = "") -> None:
         why = f": it needs {needs}" if needs else ""
@@ -44,7 +47,7 @@ class InvalidFormat(CovoError, ValueError):
 
 
 class Deny(CovoError):
-    """Raise this in a guard to refuse its phase."""
+    """Raise this in a guard to refuse its phase. The `reason` goes to the model or the caller."""
 
     def __init__(self, reason: str = "denied") -> None:
         super().__init__(reason)
@@ -64,7 +67,10 @@ class InvalidOutput(ReplyRejected):
 
 
 class ApprovalRequired(CovoError):
-    """Raise this in a tool or batch guard to pause the run until a person decides."""
+    """Raise this in a tool or batch guard to pause the run until a person decides.
+
+    The `reason` is for that person, who finds it in the `PendingCall`.
+    """
 
     def __init__(self, reason: str = "this call needs approval") -> None:
         super().__init__(reason)
@@ -145,7 +151,15 @@ class StoreError(CovoError):
 
 
 class ProviderError(CovoError):
-    """A model request failed. `message` is the provider's own text, where it gave one."""
+    """A model request failed.
+
+    Args:
+        message: The provider's own text, where it gave one.
+        status_code: The HTTP status, if that told of the failure.
+        retryable: Whether the same request may succeed later.
+        retry_after: The seconds that the provider asks to wait.
+        hint: What to do about it, which is added to the error's text.
+    """
 
     def __init__(
         self,

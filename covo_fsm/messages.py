@@ -19,7 +19,13 @@ WEB_ADDRESS = re.compile(r"(?ai)https?://[^\x00-\x1f\x7f]+")
 class Usage:
     """Token counts, and the provider's own searches.
 
-    Input includes the cached tokens, and output the reasoning tokens.
+    Attributes:
+        input_tokens: All of the input, whether cached or not.
+        output_tokens: All of the output, with the reasoning.
+        cached_tokens: The part of the input that was read from the provider's cache.
+        cache_write_tokens: The part of the input that was written to it.
+        reasoning_tokens: The part of the output that was thinking.
+        web_searches: How often the provider searched.
     """
 
     input_tokens: int = 0
@@ -50,7 +56,14 @@ NO_USAGE = Usage()
 
 @frozen
 class Attachment:
-    """Bytes with a media type, or a URL that the provider fetches. We never fetch it."""
+    """Bytes with a media type, or a URL that the provider fetches. We never fetch it.
+
+    Attributes:
+        data: The content, unless there is a `url`.
+        media_type: Such as "image/png". `data` needs one.
+        url: Where the provider finds it.
+        name: The file's name.
+    """
 
     kind: ClassVar[str]
     data: bytes | None = field(default=None, repr=False)
@@ -65,7 +78,7 @@ class Attachment:
 
     @classmethod
     def from_path(cls, path: str | PathLike[str], media_type: str | None = None) -> Self:
-        """Read a file. Its ending gives the media type, unless you do."""
+        """Read a file. Its ending gives the `media_type`, unless you do."""
         import mimetypes
         from pathlib import Path
 
@@ -103,7 +116,7 @@ Prompt = str | Sequence[Part]
 
 @frozen
 class ToolCall:
-    """A model's request to run a tool.
+    """A model's request to run the tool `name`. Its result has the `id` as `call_id`.
 
     `arguments` is read-only. `malformed` says why the model's were no JSON object; they are then
     `{}`, and the call never runs.
@@ -164,7 +177,7 @@ def _web_pages(citations: Iterable[Citation]) -> tuple[Citation, ...]:
 
 @frozen
 class UserMessage(_Message):
-    """A prompt: text, or a sequence of text, images and files."""
+    """A prompt. Its `content` is text, or a sequence of text, images and files."""
 
     role: ClassVar[Literal["user"]] = "user"
     content: str | tuple[Part, ...] = field(converter=_content)
@@ -182,9 +195,15 @@ class UserMessage(_Message):
 
 @frozen
 class AssistantMessage(_Message):
-    """A model's reply. An `unfinished` one was paused by its provider, and goes back to it.
+    """A model's reply.
 
-    `citations` has its sources in order, each once. Only http and https addresses are kept.
+    Attributes:
+        text: What it says.
+        thinking: Its reasoning, as far as the provider shows that.
+        tool_calls: The calls that it asks for, in order.
+        native: Data of the provider's own, which goes back to that provider alone.
+        unfinished: Whether its provider paused it. It then goes back, to be continued.
+        citations: Its sources in order, each once. Only http and https addresses are kept.
     """
 
     role: ClassVar[Literal["assistant"]] = "assistant"
@@ -203,6 +222,9 @@ class ToolResult(_Message):
     """What the model is told about one call.
 
     Attributes:
+        name: The tool's.
+        text: The tool's value as text or JSON; or if it `is_error`, what went wrong.
+        attachments: The images and files in that value.
         decided_by: Who approved or rejected the call.
         approved: Whether a person approved it.
         in_doubt: Whether it may have taken effect, although it is an error.

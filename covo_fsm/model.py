@@ -69,7 +69,7 @@ class ModelSettings:
 
 @frozen
 class ToolSpec:
-    """A tool as the model sees it."""
+    """A tool as the model sees it: a `name`, a `description`, and `parameters` as JSON Schema."""
 
     name: str
     description: str
@@ -79,7 +79,10 @@ class ToolSpec:
 
 @frozen
 class SearchSpec(ToolSpec):
-    """Among a request's tools, it asks for the provider's own web search. It is no function."""
+    """Among a request's tools, it asks for the provider's own web search. It is no function.
+
+    `allowed_domains` and `max_uses` are those of `WebSearch`.
+    """
 
     allowed_domains: tuple[str, ...] | None = None
     max_uses: int | None = None
@@ -87,7 +90,7 @@ class SearchSpec(ToolSpec):
 
 @frozen
 class OutputSpec:
-    """The JSON Schema, of an object, that the answer must fit."""
+    """The JSON Schema, of an object, that the answer must fit; and a `name` for that `schema`."""
 
     name: str
     schema: dict[str, Any] = field(converter=_read_only_copy)
@@ -96,7 +99,17 @@ class OutputSpec:
 
 @frozen
 class ModelRequest:
-    """One request to a model. To change it, make a copy with `attrs.evolve`."""
+    """One request to a model. To change it, make a copy with `attrs.evolve`.
+
+    Attributes:
+        messages: The conversation, as the model gets it.
+        system_prompt: The whole of it, with what the stage and the extensions add.
+        tools: Those on offer in this turn.
+        settings: The agent's, with the stage's and the run's laid over them.
+        output: What the answer must fit, unless it is plain text.
+        reformatting: Whether the model has answered, and now only has to fit `output`.
+        purpose: Of a hook's own request, such as "summary".
+    """
 
     messages: tuple[Message, ...]
     system_prompt: str = ""
@@ -116,7 +129,7 @@ class ModelRequest:
 
 @define
 class Delta:
-    """A piece of a reply: text, thinking, or JSON text of a call's arguments.
+    """A piece of a reply. By its `kind`, `text` is text, thinking, or JSON of a call's arguments.
 
     Pieces of one call share an `index`. Its first piece gives the `call_id`, and any the `name`.
     """
@@ -132,9 +145,13 @@ class Delta:
 class Finish:
     """The end of a reply.
 
-    `detail` is the provider's own word for an unusual ending. For a `malformed` reply, which the
-    model is asked to correct, it says what is wrong. `response_id` and `model` are as the provider
-    reports them.
+    Attributes:
+        reason: Why it ended. The model is asked to correct a "malformed" reply.
+        detail: The provider's own word for an unusual ending, or what is malformed.
+        native: Becomes that of the `AssistantMessage`.
+        response_id: As the provider reports it.
+        model: As the provider reports it.
+        citations: The web pages that the reply draws on.
     """
 
     reason: FinishReason = "stop"

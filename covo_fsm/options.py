@@ -32,11 +32,14 @@ class RunOptions(TypedDict, Generic[Deps], total=False):
     """What any run takes. None of it is stored, so give `resume` what the paused run had.
 
     Attributes:
-        deps: Any object, for tools and hooks.
+        deps: Any object, which tools and hooks find as `context.deps`.
         settings: Laid over the agent's.
-        model: In place of the agent's, as are all that follow.
-        tools: Those of the flow and the extensions stay.
-        system_prompt: What the stage and the extensions add stays.
+        model: In place of the agent's.
+        store: In place of the agent's. A run with its own cannot be attached to.
+        tools: In place of the agent's. Those of the flow and the extensions stay.
+        system_prompt: In place of the agent's. What the stage and the extensions add stays.
+        output_type: In place of the agent's.
+        max_turns: In place of the agent's.
     """
 
     deps: Deps
@@ -53,10 +56,10 @@ OF_THE_CONFIG = RunOptions.__annotations__.keys() - {"deps"}
 
 
 class InputOptions(RunOptions[Deps], total=False):
-    """The same, and the conversation.
+    """The `RunOptions`, and the conversation.
 
     Attributes:
-        session_id: The stored conversation to go on with.
+        session_id: The stored conversation to begin or go on with.
         prompt_id: Makes it safe to send this prompt again.
         history: In place of a session, the messages of a conversation that you keep.
     """
@@ -67,7 +70,7 @@ class InputOptions(RunOptions[Deps], total=False):
 
 
 class StreamOptions(InputOptions[Deps], total=False):
-    """The same, and the `decisions` that make the run a `resume`."""
+    """The `InputOptions`, and the `decisions` that make the run a `resume`."""
 
     decisions: Mapping[str, Decision] | None
 

@@ -18,6 +18,10 @@ class PendingCall:
     """A tool call that waits for the application.
 
     Attributes:
+        id: The key of its decision in `resume`.
+        name: The tool's.
+        arguments: Those that it will run with, or has.
+        reason: Why it waits.
         kind: "approval" if it has not run, and needs `Approve` or `Reject`. "result" if its tool
             has raised `Deferred`, and it needs a `Result`.
         data: What the tool gave to `Deferred`.
@@ -70,7 +74,10 @@ Decision = Approve | Reject | Result
 
 @frozen
 class Resumption:
-    """What a tool that raised `ToolPaused` gets back: its own, and the decisions so far, by id."""
+    """What a tool that raised `ToolPaused` gets back.
+
+    That is its own `calls` and `memo`, and the `decisions` so far, by id.
+    """
 
     calls: tuple[PendingCall, ...]
     memo: Any = None
@@ -79,10 +86,16 @@ class Resumption:
 
 @frozen
 class RunResult(Spending, Generic[Output]):
-    """The outcome of a run. `messages` is the whole history; `usage` is this run's alone.
+    """The outcome of a run.
 
-    With a flow, `stage` is where the session stands. `spent` has each request of this run.
-    `state` is `context.state` as the run has left it.
+    Attributes:
+        status: "completed" or "paused". Any other is found on an error's `result`.
+        messages: The whole history.
+        usage: The tokens of this run alone.
+        pending: The calls that a paused run waits for.
+        stage: With a flow, where the session stands.
+        spent: Each request of this run.
+        state: `context.state`, as the run has left it.
     """
 
     status: Status
@@ -98,7 +111,7 @@ class RunResult(Spending, Generic[Output]):
 
     @property
     def output(self) -> Output:
-        """The model's answer. Only a completed run has one."""
+        """The model's answer. A paused run raises `RunPaused`, and a failed one `UsageError`."""
         if self.status == "completed":
             return self._output
         if self.status != "paused":
@@ -113,7 +126,14 @@ class RunResult(Spending, Generic[Output]):
 class SessionView(Spending):
     """A copy of what a session holds. Changing it changes nothing in the store.
 
-    `last_prompt` is the index in `messages` of the latest that the user sent, if there is one.
+    Attributes:
+        messages: The history.
+        state: Its `context.state`.
+        pending: The calls that wait for a decision or a result.
+        prompt_ids: Each `prompt_id` that it remembers, the latest last.
+        stage: With a flow, where it stands.
+        spent: Each request of all its runs.
+        last_prompt: The index in `messages` of the latest that the user sent, if there is one.
     """
 
     messages: tuple[Message, ...]

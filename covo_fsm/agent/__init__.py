@@ -114,7 +114,7 @@ class Agent(AgentSessions[Deps], Generic[Deps, Output]):
         self._set_up(Config(**config_fields(**options)), None)
 
     def evolve(self, **changes: Any) -> "Agent[Any, Any]":
-        """A copy of this agent, with other values for some of its arguments.
+        """A copy of this agent, with `changes` to some of its arguments.
 
         It shares what is not changed, the store and open extensions too. Its runs and subscribers
         are its own, and it has none to begin with.
@@ -131,7 +131,10 @@ class Agent(AgentSessions[Deps], Generic[Deps, Output]):
         output_type: "TypeForm[T]" = str,  # type: ignore[assignment]
         **options: Any,
     ) -> "Agent[Deps, T]":
-        """Make an agent and open it, so that an extension's `init` error is raised here."""
+        """Make an agent and open it, so that an extension's `init` error is raised here.
+
+        The `model`, the `output_type` and the `options` are the arguments of `Agent`.
+        """
         make: Any = cls
         agent: Agent[Deps, T] = make(model, output_type=output_type, **options)
         return await agent.__aenter__()
@@ -139,7 +142,17 @@ class Agent(AgentSessions[Deps], Generic[Deps, Output]):
     # Runs
 
     async def run(self, prompt: Prompt, **options: Unpack[InputOptions[Deps]]) -> RunResult[Output]:
-        """Answer a prompt. Returns a completed or paused result, and otherwise raises."""
+        """Answer a prompt. Returns a completed or paused result, and otherwise raises.
+
+        Raises:
+            ProviderError: No model answered, after retries and failover.
+            RunDenied: A guard refused the run, or the model did not correct a rejected reply.
+            MaxTurnsExceeded: The model had not finished after `max_turns` turns.
+            RunCancelled: The agent was closed meanwhile.
+            SessionBusy: The session has another run.
+            StoreError: The session could not be read or written.
+            UsageError: The prompt or an option cannot work.
+        """
         if prompt is None:
             raise UsageError("run needs a prompt; to go on with no new input, use continue_run")
         return await self._to_end(prompt, options)
@@ -147,7 +160,10 @@ class Agent(AgentSessions[Deps], Generic[Deps, Output]):
     async def continue_run(
         self, session_id: str, **options: Unpack[RunOptions[Deps]]
     ) -> RunResult[Output]:
-        """Go on with no new input: take up any open calls, then ask the model."""
+        """Go on with no new input: take up any open calls, then ask the model.
+
+        It raises as `run` does, and `SessionNotFound` if the session has no messages.
+        """
         return await self._to_end(None, {**options, "session_id": session_id})
 
     async def resume(
@@ -161,6 +177,11 @@ class Agent(AgentSessions[Deps], Generic[Deps, Output]):
         Args:
             decisions: By the ids in `pending`: `Approve`, `Reject`, or for a deferred call its
                 `Result`. A call with a `Result` waits up to 30 seconds for a busy session.
+
+        Raises:
+            UsageError: A decision does not fit what is pending.
+            InvalidArguments: The arguments in an `Approve` do not fit the tool.
+            CovoError: Any that `continue_run` raises.
         """
         given = {"session_id": session_id, "decisions": {} if decisions is None else decisions}
         return await self._to_end(None, {**options, **given})
@@ -181,7 +202,10 @@ class Agent(AgentSessions[Deps], Generic[Deps, Output]):
     async def stream(
         self, prompt: Prompt | None = None, **options: Unpack[StreamOptions[Deps]]
     ) -> AsyncIterator[StreamedRun[Output]]:
-        """Run, continue or resume, and read the events. Leaving the block cancels the run."""
+        """Run, continue or resume, and read the events. Leaving the block cancels the run.
+
+        With no `prompt` it is `continue_run`, or with `decisions` it is `resume`.
+        """
         run = await self._start(StreamedRun, prompt, options)
         try:
             yield run
@@ -193,11 +217,14 @@ class Agent(AgentSessions[Deps], Generic[Deps, Output]):
     async def start(
         self, prompt: Prompt | None = None, **options: Unpack[StreamOptions[Deps]]
     ) -> DetachedRun[Output]:
-        """Run, continue or resume in the background, until the run ends or the agent closes."""
+        """Run, continue or resume in the background, until the run ends or the agent closes.
+
+        It takes the `prompt` and the options of `stream`. A failed run raises from its `result`.
+        """
         return await self._start(DetachedRun, prompt, options)
 
     def attach(self, session_id: str) -> DetachedRun[Output]:
-        """The session's latest run, if `start` began it in this process."""
+        """The session's latest run, if `start` began it in this process; else `SessionNotFound`."""
         return self._runs.attach(session_id)
 
     def subscribe(self, handler: Handler) -> Callable[[], None]:
@@ -213,7 +240,14 @@ class Agent(AgentSessions[Deps], Generic[Deps, Output]):
     ) -> Any:
         """Call a tool through validation, tool hooks and middleware alone. Returns its value.
 
-        `arguments` is a mapping, or JSON text as a model writes it.
+        Args:
+            name: The tool's.
+            arguments: A mapping, or JSON text as a model writes it.
+
+        Raises:
+            InvalidArguments: There is no such tool, or the arguments do not fit it.
+            RunDenied: A guard refused the call.
+            ApprovalRequired: The call needs approval, and there is no run to pause.
         """
         config = await self._opener.open(self, partly=True)
         if isinstance(arguments, str):
@@ -228,7 +262,13 @@ class Agent(AgentSessions[Deps], Generic[Deps, Output]):
     def as_tool(
         self, name: str, description: str, *, max_depth: int = 5, **options: Unpack[ToolOptions]
     ) -> Tool:
-        """This agent as a tool of another, which gives it a `prompt` and gets its output."""
+        """This agent as a tool of another, which gives it a `prompt` and gets its output.
+
+        Args:
+            name: What the calling model knows it by.
+            description: Tells that model when to ask it.
+            max_depth: How deep agents may nest. A call beyond that gets an error as its result.
+        """
         self.known_as = self.known_as or name
         return AgentTool(self, name, description, max_depth, **options)
 

@@ -75,7 +75,12 @@ class AgentSessions(AgentCore, Generic[Deps]):
         return await export_session(self.store, session_id)
 
     async def import_session(self, session_id: str, data: SessionData) -> None:
-        """Make a new session from an export, or from records. It never overwrites one."""
+        """Make a new session from `data`, which is an export or records.
+
+        Raises:
+            InvalidFormat: The data is not that of a session.
+            UsageError: The session exists. It is never overwritten.
+        """
         await import_session(self.store, session_id, data)
 
     async def create_session(
@@ -126,7 +131,15 @@ class AgentSessions(AgentCore, Generic[Deps]):
     async def replace_history(
         self, session_id: str, edit: Edit[Deps], **options: Unpack[RunOptions[Deps]]
     ) -> RunResult[None]:
-        """Replace a history with what `edit(context)` returns, in a run with no turns."""
+        """Replace a history with what `edit(context)` returns, in a run with no turns.
+
+        If it returns `None`, the history stays.
+
+        Raises:
+            InvalidHistory: The new messages are no conversation.
+            SessionNotFound: The session has no messages.
+            SessionBusy: The session has a run.
+        """
         return await self._errand(session_id, ReplaceHistory(edit), 0, options)
 
     # Flows and rules. These are runs with no turns, and wait `timeout` seconds for a busy session.
@@ -144,12 +157,15 @@ class AgentSessions(AgentCore, Generic[Deps]):
         """Take the edge of a signal. The model is told of it in its next request.
 
         Args:
+            name: The `signal=` of the edge.
             data: For the edge's `guard`, `when` and `after`. The model never sees it.
             signal_id: Makes it safe to send this signal again: a repeat does nothing.
+            timeout: Seconds to wait for a busy session.
 
         Raises:
             IllegalTransition: The session's stage does not take this signal.
             RunDenied: A guard refused it.
+            SessionBusy: The session still had a run after `timeout`.
         """
         return await self._errand(session_id, Signal(name, data, signal_id), timeout, options)
 
@@ -161,7 +177,10 @@ class AgentSessions(AgentCore, Generic[Deps]):
         timeout: float = PATIENCE,
         **options: Unpack[RunOptions[Deps]],
     ) -> RunResult[None]:
-        """Put a session, which may be new, in any stage. It passes no edge, and so no guard."""
+        """Put a session, which may be new, in any stage. It passes no edge, and so no guard.
+
+        It waits `timeout` seconds for a busy session, and then raises `SessionBusy`.
+        """
         return await self._errand(session_id, SetStage(stage), timeout, options)
 
     async def forget(
@@ -172,7 +191,10 @@ class AgentSessions(AgentCore, Generic[Deps]):
         timeout: float = PATIENCE,
         **options: Unpack[RunOptions[Deps]],
     ) -> RunResult[None]:
-        """Clear what the rule of this name remembers of a session."""
+        """Clear what the rule of this name remembers of a session.
+
+        It waits `timeout` seconds for a busy session, and then raises `SessionBusy`.
+        """
         return await self._errand(session_id, Forget(name), timeout, options)
 
     async def _errand(

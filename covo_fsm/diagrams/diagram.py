@@ -41,7 +41,7 @@ MARKDOWN = (".md", ".markdown", ".mdown", ".mkd", ".mdx", ".qmd", ".rmd")
 
 @frozen
 class Diagram:
-    """A picture, as Mermaid and as DOT text. It shows itself in a notebook."""
+    """A picture, as `mermaid` and as `dot` text. It shows itself in a notebook."""
 
     mermaid: str = field(repr=False)
     dot: str = field(repr=False)
@@ -148,6 +148,8 @@ def state_diagram(
 
     An agent is opened, and left open; async code may pass `await agent.hook_names()` in its place.
     A trace is a list of events, or the path of a JSON Lines file.
+
+    The "full" `view` adds each edge's rule, and the history's edges and the custom ones.
     """
     full = _is_full(view)
     hooks = agent.hook_names_sync() if isinstance(agent, Agent) else agent
@@ -163,6 +165,8 @@ def sequence_diagram(
     """A trace's events in order, between the user, the approver, the agents, models and tools.
 
     A sub-agent has a lane if its own events are in the trace, or if its caller is given as `agent`.
+
+    The "full" `view` has the history's events and the custom ones too.
     """
     tools = agent.reachable_tools_sync() if agent else ()
     subagents = {tool.name for tool in tools if tool.agent is not None}

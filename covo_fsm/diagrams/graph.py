@@ -35,7 +35,10 @@ class Line(NamedTuple):
 
 @frozen
 class Arrow:
-    """An edge of the machine. `count` is how often a trace took it, if a trace can tell."""
+    """The edge from `source` to `dest` on `trigger`, with the lines of its `label`.
+
+    `count` is how often a trace took it, if a trace can tell.
+    """
 
     source: str
     trigger: str
@@ -56,7 +59,10 @@ class Arrow:
 
 @frozen
 class Box:
-    """A state, with the edges that stay in it. `depth` counts the scopes drawn around it."""
+    """A state, with the `internal` edges that stay in it, and whether a trace has `visited` it.
+
+    `depth` counts the scopes drawn around it.
+    """
 
     name: str
     depth: int
@@ -66,7 +72,7 @@ class Box:
 
 @frozen
 class Graph:
-    """The states, and the edges that lead from one to another."""
+    """The states as `boxes`, and as `arrows` the edges that lead from one to another."""
 
     boxes: tuple[Box, ...]
     arrows: tuple[Arrow, ...]
@@ -84,7 +90,7 @@ def counted(text: str, count: int) -> str:
 
 
 def build_graph(full: bool, hooks: HookNames, moves: Iterable[Move] | None) -> Graph:
-    """Read the machine, and add an agent's hooks and a trace's counts."""
+    """Read the machine, `full` or compact, and add an agent's hooks and the counts of `moves`."""
     counts = Counter((source, str(event.type), dest) for event, source, dest in moves or ())
     arrows = []
     for trigger, edge in _edges():

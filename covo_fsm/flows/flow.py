@@ -128,7 +128,7 @@ class Flow:
     ) -> None:
         """Declare an edge that the model takes by calling `transfer_to_DEST`.
 
-        The `description` tells the model when to. The other arguments are those of `edge`.
+        `description` tells it when to. `source`, `dest`, `guard` and `after` are as in `edge`.
         """
         self._begin_change()
         _check_name(dest, "the stage of a handoff")

@@ -155,7 +155,7 @@ class RunContext(Spending, Generic[Deps]):
         return [*calls, *waiting, MemoryRecord(json_copy(memory))]
 
     def emit(self, name: str, data: Any = None) -> None:
-        """Emit a `custom` event with a JSON copy of `data`. Any thread may call this."""
+        """Emit a `custom` event of this `name`, with a JSON copy of `data`, from any thread."""
         self._host.emit(name, data)
 
     def subscribe(self, handler: Handler) -> Callable[[], None]:
@@ -430,7 +430,7 @@ class ToolContext(RunContext[Deps]):
         self._host.with_effects.add(self._call.id)
 
     def update(self, data: Any = None) -> None:
-        """Report progress, from any thread. Once the call has ended, this does nothing."""
+        """Report progress as `data`, from any thread. Once the call ends, this does nothing."""
         self._host.update(self._call.id, self._call.name, data)
 
 

@@ -69,8 +69,12 @@ ERRORS = ("failed", "denied", "rejected")
 class OpenTelemetryHook(BaseLifecycleHook[Any]):
     """A span for each run, model request and tool call, and metrics of their time and tokens.
 
-    With `content=True`, spans also get messages, tool data and error text, through `redact`.
-    The providers default to the global ones.
+    Args:
+        agent_name: Names the agent in the run's span.
+        content: Whether spans also get messages, tool data and error text.
+        redact: A function of JSON data that all content passes. By default, `Redactor()`.
+        tracer_provider: By default, the global one.
+        meter_provider: By default, the global one.
     """
 
     def __init__(

@@ -46,7 +46,7 @@ class EventType(StrEnum):
 
 @frozen
 class TurnContext:
-    """Which turn this is, counting from 1, and the ids of the open calls that it takes up.
+    """Which turn this is, counting from 1, and the ids of the `open_calls` that it takes up.
 
     A turn with a `purpose` is an aside: a hook's own request, such as for a summary. It has the
     number of the turn that it comes before or after.
@@ -60,7 +60,12 @@ class TurnContext:
 # Events have no slots: a frozen class with a __dict__ is built in half the time.
 @frozen(slots=False, kw_only=True)
 class Event:
-    """What every event has. The `Lifecycle` fills it in; `timestamp` is Unix time in seconds."""
+    """What every event has. The `Lifecycle` fills it in.
+
+    Attributes:
+        seq: Its place among the events of its run, from 0.
+        timestamp: Unix time, in seconds.
+    """
 
     type: ClassVar[EventType]
     run_id: str = ""
@@ -71,7 +76,7 @@ class Event:
 
 @frozen(slots=False)
 class Closing(Event):
-    """An event that closes a scope. `error` is the text of what ended it, if anything did."""
+    """An event that closes a scope with a `status`. `error` is the text of what ended it."""
 
     status: Status = "completed"
     error: str | None = None
@@ -79,10 +84,12 @@ class Closing(Event):
 
 @frozen(slots=False)
 class AgentStart(Event):
-    """A run begins. `parent_run_id` names the run whose tool or hook started it.
+    """A run begins, in the way that `entry` names.
 
-    A run that takes up open calls has the `decisions` that it acts on, by the ids in `pending`.
-    With a flow, `stage` is where the session stands.
+    Attributes:
+        parent_run_id: The run whose tool or hook started it.
+        decisions: Those that it acts on as it takes up open calls, by the ids in `pending`.
+        stage: With a flow, where the session stands.
     """
 
     type = EventType.AGENT_START
@@ -111,7 +118,7 @@ class MessageStart(Event):
 
 @frozen(slots=False)
 class MessageUpdate(Event):
-    """A piece of the reply. For a piece of a tool call, `call_id` and `name` say which."""
+    """A piece of the reply: a `delta` of some `kind`. `call_id` and `name` say of which call."""
 
     type = EventType.MESSAGE_UPDATE
     kind: DeltaKind = "text"
@@ -122,7 +129,7 @@ class MessageUpdate(Event):
 
 @frozen(slots=False)
 class MessageEnd(Closing):
-    """The attempt is over. `message` is the reply, as far as it arrived.
+    """The attempt is over. `message` is the reply as far as it arrived, and `usage` its tokens.
 
     The reply in an aside is no answer. Its text is in `aside`, and `message` is empty.
     """
@@ -149,7 +156,7 @@ class ToolExecutionStart(Event):
 
 @frozen(slots=False)
 class ToolExecutionUpdate(Event):
-    """A running call reports progress."""
+    """A running call reports progress: the `data` that it gave to `context.update`."""
 
     type = EventType.TOOL_EXECUTION_UPDATE
     call_id: str = ""
@@ -213,9 +220,9 @@ class HistoryReplace(Event):
 
 @frozen(slots=False)
 class StageChange(Event):
-    """The flow has moved, and that is stored. `trigger` is a tool's name, or a signal's.
+    """The flow has moved from the stage `source` to `dest`, and that is stored.
 
-    `cause` is "unknown" where the outcome of the tool's call is.
+    `trigger` is a tool's name, or a signal's. `cause` is "unknown" where the call's outcome is.
     """
 
     type = EventType.STAGE_CHANGE
@@ -227,7 +234,7 @@ class StageChange(Event):
 
 @frozen(slots=False)
 class Custom(Event):
-    """An event of the application's own. As a snapshot for one listener, it has no `seq`."""
+    """The `name` and `data` of `context.emit`. As a snapshot for one listener, it has no `seq`."""
 
     type = EventType.CUSTOM
     name: str = ""

@@ -56,7 +56,10 @@ class _Run(Position):
 def follow(
     events: Iterable[tuple[int, AgentEvent]], *, must_end: bool = True
 ) -> Iterator[tuple[AgentEvent, State, State]]:
-    """Each numbered event with the states before and after it. Raises `TraceViolation`."""
+    """Each of the numbered `events`, with the states before and after it.
+
+    Raises `TraceViolation` at an illegal one; and with `must_end`, for a run that has no end.
+    """
     under_way: dict[str, _Run] = {}
     ended: dict[str, _Run] = {}
     for line, event in events:

@@ -75,6 +75,8 @@ class AuditHook(BaseLifecycleHook[Any]):
     """Gives `sink`, sync or async, a redacted record of each phase. If it raises, the run stops.
 
     Put this first among the hooks: a guard that refuses hides the phase from those after it.
+
+    `redact` is a function of JSON data, by default `Redactor()`.
     """
 
     holds_updates = False

@@ -172,7 +172,10 @@ class _Watch:
 class CompactionHook(BaseLifecycleHook[Any]):
     """Compacts before a turn once the history passes `max_tokens`, and once after an overflow.
 
-    About `keep_tokens` of the latest messages stay as they are; by default, half of `max_tokens`.
+    Args:
+        strategy: `Summarise()` by default, `Trim()`, or a function of the dropped messages and
+            the context that returns what stands in for them.
+        keep_tokens: About how much of the latest messages stays. By default, half of `max_tokens`.
     """
 
     def __init__(

@@ -18,6 +18,8 @@ class ToolPermissions:
     `rules` maps a tool's name, or a pattern like "read_*", to a permission or to a function of the
     context that gives one. The name goes before the patterns, and those go in order. The rules also
     bind the agent's sub-agents. `default` is for its own tools that no rule names.
+
+    Two of these in one agent each need a `name` of their own.
     """
 
     shareable = True

@@ -15,6 +15,10 @@ class RateLimitHook(BaseLifecycleHook[Any]):
     """Allows `max_calls` model requests, retries included, in any `seconds`, for each key.
 
     The count lives in this object: it spans runs and agents, and not processes.
+
+    Args:
+        key: A function of the context, such as for the user. By default all share one count.
+        on_limit: Whether a request over the limit waits, or is denied.
     """
 
     def __init__(

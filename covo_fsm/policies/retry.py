@@ -23,7 +23,10 @@ FINAL = (ToolPaused, Deferred, ToolError, Deny, ApprovalRequired, UsageError)
 class RetryMiddleware:
     """Tries a call again after an exception or a timeout, if its tool is `idempotent`.
 
-    The wait starts at `wait` seconds and doubles. A `ToolError` is an answer, and is not retried.
+    Args:
+        retries: The most attempts after the first.
+        wait: Seconds before the first retry. It doubles each time.
+        on: The exceptions to retry. A `ToolError` is an answer, and is never retried.
     """
 
     def __init__(

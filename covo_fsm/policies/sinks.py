@@ -12,7 +12,7 @@ from covo_fsm.policies.audit import AuditRecord
 
 
 class LoggingSink:
-    """Logs each record as one line of JSON, by default to `covo_fsm.audit` at INFO."""
+    """Logs each record as one line of JSON, at `level`. The default `logger` is covo_fsm.audit."""
 
     def __init__(self, logger: logging.Logger | None = None, level: int = logging.INFO) -> None:
         self._logger = logger or masked_logger("covo_fsm.audit")

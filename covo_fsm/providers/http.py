@@ -33,7 +33,16 @@ CONNECT_TIMEOUT = 10.0
 class HttpProvider:
     """A model behind an HTTP API.
 
-    `timeout` is the longest wait for content, in seconds. An `http_client` stays yours to close.
+    Args:
+        model: The vendor's name for it.
+        base_url: The address up to its version, such as `/v1`. By default, the vendor's.
+        api_key: Text, or a sync or async function that is asked for each request. By default
+            from the vendor's environment variable, which is sent only to its own address.
+        http_client: In place of the shared connections. It stays yours to close.
+        stream: With `False`, each reply arrives whole.
+        headers: More headers for each request.
+        timeout: The longest wait for content, in seconds.
+        vendor: Whose address, key variable and quirks to use, such as "azure".
     """
 
     wire_class: ClassVar[type[Wire]]
@@ -103,7 +112,7 @@ class HttpProvider:
         self._wire.encoded([message])
 
     def accept_search(self, search: SearchSpec, functions: Sequence[ToolSpec]) -> None:
-        """Raise `UsageError` if the model cannot run this search, beside these other tools."""
+        """Raise `UsageError` if the model cannot run this search, beside these `functions`."""
         self._wire.search_fields(search, functions)
 
     async def stream(self, request: ModelRequest) -> AsyncGenerator[ReplyItem, None]:

@@ -94,7 +94,17 @@ def only(
     name: str | None = None,
     reason: str | None = None,
 ) -> Rule:
-    """Allow `tools` only once a call in `after` has succeeded. See `Rule` for the options."""
+    """Allow `tools` only once a call in `after` has succeeded.
+
+    Args:
+        tools: A tool, its name, a `matching(...)`, or a list of those.
+        after: The same, for the earlier call.
+        same: An argument's name, or a function of a `Call`. The two calls must agree in it.
+        where: A further condition: a function of the call and the latest earlier one.
+        otherwise: Whether a call that breaks the rule is denied, or waits for approval.
+        name: Its memory in a session is stored under this. By default, made of its arguments.
+        reason: What the model, or the approver, is told.
+    """
     later, earlier = selection(tools), selection(after)
     needs = "whose result allows it" if where else "that succeeded"
     because = f"It needs an earlier call of {_names(earlier)}{_for_same(same)} {needs}."
@@ -119,7 +129,10 @@ def never(
     name: str | None = None,
     reason: str | None = None,
 ) -> Rule:
-    """Refuse `tools` once a call in `after` may have happened; or, with no `after`, at any time."""
+    """Refuse `tools` once a call in `after` may have happened; or, with no `after`, at any time.
+
+    `same`, `otherwise`, `name` and `reason` are as in `only`.
+    """
     later, earlier = selection(tools), () if after is None else selection(after)
     when = f" after {_names(earlier)}{_for_same(same)}" if earlier else ""
     unless = " without approval" if otherwise == "ask" else ""
@@ -144,7 +157,10 @@ def at_most(
     name: str | None = None,
     reason: str | None = None,
 ) -> Rule:
-    """Refuse `tools` once they may have happened so many `times` in the session, all together."""
+    """Refuse `tools` once they may have happened so many `times` in the session, all together.
+
+    Each value of `same` has a count of its own. `otherwise`, `name` and `reason` are as in `only`.
+    """
     if type(times) is not int or times < 0:
         raise UsageError(f"at_most takes a whole number first, not {times!r:.60}")
     counted = selection(tools)
@@ -168,7 +184,10 @@ def always(
     name: str | None = None,
     reason: str | None = None,
 ) -> Rule:
-    """Accept no answer after a call in `after`, until a call of `tools` has succeeded."""
+    """Accept no answer after a call in `after`, until a call of `tools` has succeeded.
+
+    `same`, `name` and `reason` are as in `only`.
+    """
     later, earlier = selection(tools), selection(after)
     because = f"After {_names(earlier)}, {_names(later)} must succeed{_for_same(same)}."
     return Rule(

@@ -228,7 +228,10 @@ class DetachedRun(_ReadHandle[Output]):
         context.run(super()._start, when_done)
 
     async def events(self, after: int | None = None) -> AsyncIterator[AgentEvent]:
-        """The snapshots, then the events after that `seq` (or all that are kept), to the end."""
+        """The snapshots, then the events after that `seq` (or all that are kept), to the end.
+
+        Raises `EventsLost` if the listener is further behind than the run keeps events.
+        """
         batch, position = await self._join(after)
         for event in batch:
             yield event

@@ -37,7 +37,10 @@ class Store(Protocol):
         ...
 
     async def read(self, session_id: str, *, superseded: bool = False) -> Sequence[bytes]:
-        """A session's records from its last checkpoint on, or all. It need not be free."""
+        """A session's records from its last checkpoint on, or with `superseded` all of them.
+
+        The session need not be free.
+        """
         ...
 
     async def delete(self, session_id: str) -> None:

@@ -51,7 +51,7 @@ def _key(session_id: str) -> bytes:
 
 
 class SQLiteStore:
-    """A durable store. The file is made at first use, and all its I/O is on a thread of its own."""
+    """A durable store in the file at `path`, made at first use. Its I/O has its own thread."""
 
     def __init__(self, path: str | PathLike[str]) -> None:
         self._database = Database(path, FORMAT)

@@ -27,7 +27,18 @@ TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")  # what every provider takes
 
 
 class ToolOptions(TypedDict, total=False):
-    """The options of `@tool` and `Tool`."""
+    """The options of `@tool` and `Tool`.
+
+    Attributes:
+        needs_approval: Whether a call waits for a person, or a function of the context to say so.
+        enabled: Whether the tool is offered and may run, or a function of the context to say so.
+        idempotent: Whether a call is safe to run again, after a crash or by `RetryMiddleware`.
+        ends_run: Whether its result is the run's output.
+        parallel: Whether a call may overlap with others. By default, if the function is async.
+        timeout: Seconds, after which the outcome is unknown. By default the agent's `tool_timeout`.
+        before: Guards of this tool alone, each a function of the context.
+        after: The same for its after-hooks.
+    """
 
     needs_approval: bool | Callable[[ToolContext[Any]], bool | Awaitable[bool]]
     enabled: bool | Callable[[RunContext[Any]], bool | Awaitable[bool]]
@@ -77,7 +88,11 @@ class Options:
 class Tool(Generic[P, R]):
     """A function that a model may call. Calling the tool itself calls the bare function.
 
-    `parameters` is a JSON Schema, and `func` gets the validated arguments as keywords.
+    Args:
+        name: 1 to 64 letters, digits, `_` or `-`.
+        description: Tells the model when to call it.
+        parameters: The JSON Schema of its arguments.
+        func: Sync or async. It gets the validated arguments as keywords.
     """
 
     agent: Any = None  # the sub-agent that it asks, if it is one
@@ -235,7 +250,16 @@ def tool(
     description: str | None = None,
     **options: Unpack[ToolOptions],
 ) -> Any:
-    """Make a sync or async function a tool, described by its type hints and docstring."""
+    """Make a sync or async function a tool, described by its type hints and docstring.
+
+    Args:
+        func: The function. Without it, this returns a decorator.
+        name: In place of the function's: 1 to 64 letters, digits, `_` or `-`.
+        description: In place of its docstring.
+
+    Raises:
+        UsageError: A parameter's type has no JSON Schema, or an option cannot work.
+    """
     names = sys._getframe(1).f_locals
     if names is sys._getframe(1).f_globals:
         names = {}

@@ -28,7 +28,7 @@ def _checked_id(what: str, value: object) -> str:
 
 
 def session_id(user: str, thread_id: str) -> str:
-    """The session of one user's thread. The length in it keeps any two pairs apart."""
+    """The session of one user's `thread_id`. The length in it keeps any two pairs apart."""
     user, thread_id = _checked_id("a user", user), _checked_id("threadId", thread_id)
     return f"ag-ui:{len(user)}:{user}:{thread_id}"
 
@@ -44,7 +44,7 @@ class Caller:
         _checked_id("a user", self.user)
 
     def session_of(self, thread_id: str) -> str:
-        """The session of a thread that this user's client names."""
+        """The session of a `thread_id` that this user's client names. A bad one gives HTTP 422."""
         try:
             return session_id(self.user, thread_id)
         except UsageError as error:

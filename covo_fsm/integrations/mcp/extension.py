@@ -19,8 +19,14 @@ TOOL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")  # what every provider t
 class MCPTools:
     """An extension that gives an agent the tools of one MCP server.
 
-    `options` are those of `@tool`, for every tool, and `overrides` has them for single ones.
-    `include` and `overrides` use the server's own names, without the `prefix`.
+    Args:
+        server: How to reach it.
+        prefix: Goes before each tool's name.
+        include: The only tools to take, by the server's own names.
+        overrides: The options of single tools, by those names. The other options are for all.
+        trust_hints: Whether a tool is `idempotent` if the server calls it that, or read-only.
+        connect_timeout: Seconds to connect in.
+        name: The extension's, which must be unique in an agent. By default, made of the prefix.
     """
 
     def __init__(

@@ -40,7 +40,10 @@ class Refused(httpx2.RequestError):
 class Stdio:
     """A server to start as a child process, with no shell.
 
-    Of our environment it gets only the likes of `PATH` and `HOME`, and then `env`.
+    Args:
+        command: The program and its arguments, as a list.
+        env: Its variables. Of our own it gets only the likes of `PATH` and `HOME`.
+        cwd: Its working directory.
     """
 
     def __init__(
@@ -74,7 +77,7 @@ class Stdio:
 
 
 class Http:
-    """A server that speaks streamable HTTP.
+    """A server that speaks streamable HTTP at `url`.
 
     `headers` go with every request. For keys that expire, give a sync or async function that
     returns them. It is asked before connecting, before each call, and before disconnecting.

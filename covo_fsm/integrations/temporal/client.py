@@ -34,7 +34,14 @@ async def submit(
 ) -> WorkflowHandle[AgentWorkflow, Outcome]:
     """Queue a run; with no prompt, a `resume`. Of `agent`, only the store is used.
 
-    Raises `SessionBusy` while the session has a workflow that has not ended.
+    Args:
+        client: Temporal's.
+        task_queue: The one that your workers poll.
+        heartbeat_timeout: Seconds of silence after which a worker counts as dead.
+        max_attempts: How often the prompt, or one verdict or result, is tried.
+
+    Raises:
+        SessionBusy: The session has a workflow that has not ended.
     """
     _check_limits(heartbeat_timeout, max_attempts)
     message = None if prompt is None else UserMessage(prompt)
@@ -67,7 +74,8 @@ async def give_result(
 ) -> WorkflowHandle[AgentWorkflow, Outcome]:
     """Queue the result of a deferred call for the session's workflow, or else for a new one.
 
-    The other arguments are those of `submit`. Raises `UsageError` if the call awaits no result.
+    `client`, `agent`, `task_queue`, `heartbeat_timeout` and `max_attempts` are as in `submit`.
+    Raises `UsageError` if the call awaits no result.
     """
     _check_limits(heartbeat_timeout, max_attempts)
     if not isinstance(result, Result):
@@ -110,5 +118,5 @@ async def _discarded_on_failure(agent: Agent[Any, Any], queued: str | None) -> A
 
 
 def attach(client: Client, session_id: str) -> WorkflowHandle[AgentWorkflow, Outcome]:
-    """The session's latest workflow, from any process."""
+    """The session's latest workflow, from any process that has a Temporal `client`."""
     return client.get_workflow_handle_for(AgentWorkflow.run, _workflow_id(session_id))

@@ -30,7 +30,10 @@ class Job:
 
 @dataclass(frozen=True)
 class Verdict:
-    """A decision on a pending call. `arguments` go with an approval, `reason` with a rejection."""
+    """Whether a pending call is `approved`, and `by` whom.
+
+    `arguments` go with an approval, and `reason` with a rejection.
+    """
 
     call_id: str
     approved: bool
@@ -41,7 +44,10 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Waiting:
-    """A call that waits. `refused` says that its last verdict had invalid arguments."""
+    """A call that waits for an "approval" or a "result", as `kind` says.
+
+    `refused` says that its last verdict had invalid arguments.
+    """
 
     call_id: str
     name: str
