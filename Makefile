@@ -83,7 +83,7 @@ format: .venv/.synced
 	$(BIN)/ruff format .
 
 diagrams: .venv/.synced
-	$(BIN)/covo-fsm diagram --inject README.md $(ARGS)
+	$(BIN)/covo-fsm diagram --agent examples/shop.py:agent --inject README.md $(ARGS)
 	$(BIN)/covo-fsm diagram --inject docs/machine.md --view full $(ARGS)
 	for view in compact full; do for suffix in mmd dot svg; do \
 		$(BIN)/covo-fsm diagram --view $$view --output diagrams/$$view.$$suffix $(ARGS) || exit; \

@@ -60,4 +60,5 @@ async def run_page(page):
 
 if __name__ == "__main__":
     HttpProvider.stream = answer_ok
+    sys.path.insert(0, str(Path.cwd()))  # so that a block can import an earlier one
     asyncio.run(run_page(Path(sys.argv[1])))

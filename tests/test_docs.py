@@ -6,8 +6,9 @@ import pytest
 
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+RECIPES = sorted((ROOT / "docs/recipes").glob("*.md"))
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), *RECIPES]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
 @each_page
@@ -35,4 +36,10 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text(encoding="utf-8")
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+    pages = [page for page in PAGES[1:] if page not in RECIPES]
+    assert [page.name for page in pages if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_index_lists_every_recipe():
+    index = (ROOT / "docs/recipes/README.md").read_text(encoding="utf-8")
+    assert [page.name for page in RECIPES if f"({page.name})" not in index] == ["README.md"]

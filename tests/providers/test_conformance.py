@@ -252,7 +252,7 @@ async def test_reasoning_that_is_only_an_id_is_not_sent_back(hosted):
     assert b"rs_1" not in await replies_with("openai:gpt-6-luna", hosted, [only_an_id])
 
 
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/**/*.py")]
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("examples/**/*.py")]
 VENDOR = "openai|openai-chat|openai-responses|azure|anthropic|gemini|google|vertex|bedrock"
 README = PAGES[0].read_text(encoding="utf-8")
 DOCUMENTED = {
@@ -270,5 +270,5 @@ async def test_a_model_in_the_docs_can_use_a_tool(model, hosted):
 
 def test_the_readmes_first_example_runs(hosted):
     [example, *_] = re.findall(r"^```python\n(.*?)^```", README, re.MULTILINE | re.DOTALL)
-    exec(example, {})
+    exec(example, {"__name__": "__main__"})
     assert hosted.asked and hosted.last["tools"]
