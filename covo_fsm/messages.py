@@ -130,7 +130,7 @@ class ToolCall:
 
 @frozen
 class Citation:
-    """A web page that a reply draws on. `title` is plain text, and empty if none was given."""
+    """The `url` of a page that a reply draws on. `title` is plain text, empty if none was given."""
 
     url: str = field(converter=well_formed)
     title: str = field(default="", converter=well_formed)

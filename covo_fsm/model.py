@@ -116,8 +116,8 @@ class ModelRequest:
     tools: tuple[ToolSpec, ...] = ()
     settings: ModelSettings = ModelSettings()
     output: OutputSpec | None = None
-    reformatting: bool = False  # the model has answered, and now only has to fit `output`
-    purpose: str = ""  # of a hook's own request, such as "summary"
+    reformatting: bool = False
+    purpose: str = ""
 
     @property
     def tool_choice(self) -> str | None:
@@ -179,6 +179,6 @@ class Provider(Protocol):
     def stream(self, request: ModelRequest) -> AsyncGenerator[ReplyItem, None]:
         """Yield the reply's pieces, its `Usage` (the last counts) and, if it ended, a `Finish`.
 
-        Raise `ProviderError` on failure. The engine joins the pieces, and does the retrying.
+        Raise `ProviderError` if the `request` fails. The engine joins the pieces, and retries.
         """
         ...

@@ -93,6 +93,7 @@ class RunResult(Spending, Generic[Output]):
         messages: The whole history.
         usage: The tokens of this run alone.
         pending: The calls that a paused run waits for.
+        output: The model's answer, if the run has completed.
         stage: With a flow, where the session stands.
         spent: Each request of this run.
         state: `context.state`, as the run has left it.

@@ -57,7 +57,7 @@ def require_takes(func: object, arguments: int, what: str) -> None:
 
 
 def status_of(error: BaseException) -> Status:
-    """The status of a phase that this exception ended."""
+    """The status of a phase that this `error` ended."""
     if isinstance(error, asyncio.CancelledError | KeyboardInterrupt | RunCancelled):
         return "cancelled"
     if isinstance(error, Deny):
@@ -165,7 +165,10 @@ class LifecycleChain(BaseLifecycleHook[Deps]):
     def add(
         self, hook: LifecycleHook[Deps] | object, owner: str = "", also: Sequence[str] = ()
     ) -> None:
-        """Put a hook last. `also` lists methods of its that may be named like phases."""
+        """Put a hook last. `also` lists methods of its that may be named like phases.
+
+        `owner` is the hook's name in errors and diagrams.
+        """
         owner = owner or name_of(hook)
         if type(hook) is LifecycleChain:
             phases = hook.phases

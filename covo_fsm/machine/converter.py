@@ -29,12 +29,12 @@ TAGS: dict[type, tuple[str, str]] = {
 
 
 def unstructure(value: Any, brief: bool = False) -> Any:
-    """One of our objects as JSON data; if `brief`, without the fields that have their defaults."""
+    """A `value` of ours as JSON data; if `brief`, without the fields that have their defaults."""
     return _converter(brief).unstructure(value)
 
 
 def structure(data: Any, cls: type[T] | Any) -> T:
-    """JSON data as one of our classes. Raises `InvalidFormat`, naming the path that is wrong."""
+    """JSON data as our class `cls`. Raises `InvalidFormat`, naming the path that is wrong."""
     import cattrs
 
     try:

@@ -25,7 +25,7 @@ PRIVATE_FIELDS: dict[str, set[str]] = {
 
 
 def to_data(value: AgentEvent | Message) -> dict[str, Any]:
-    """An event or a message as JSON data."""
+    """A `value` that is an event or a message, as JSON data."""
     if isinstance(value, Event):
         return {"v": EVENT_FORMAT, "type": value.type.value, **unstructure(value)}
     if isinstance(value, Message):
@@ -34,7 +34,7 @@ def to_data(value: AgentEvent | Message) -> dict[str, Any]:
 
 
 def to_json(value: AgentEvent | Message) -> str:
-    """An event or a message as one line of JSON."""
+    """A `value` that is an event or a message, as one line of JSON."""
     return dumps(to_data(value)).decode()
 
 

@@ -197,7 +197,10 @@ class CompactionHook(BaseLifecycleHook[Any]):
     async def compact(
         self, agent: Agent[Any, Any], session_id: str, **options: Any
     ) -> RunResult[None]:
-        """Compact a session now. If the strategy fails, this raises and nothing has changed."""
+        """Compact a session now. If the strategy fails, this raises and nothing has changed.
+
+        `options` are those of `Agent.replace_history`.
+        """
         return await agent.replace_history(session_id, self.compacted, **options)
 
     async def compacted(self, context: RunContext[Any]) -> list[Message] | None:

@@ -113,18 +113,28 @@ class ModelLimits:
 
 @frozen
 class MessageRecord:
-    """Appends a message. Its calls count as `started`, unless a `CallRecord` says otherwise."""
+    """Appends a message. Its calls count as `started`, unless a `CallRecord` says otherwise.
+
+    Attributes:
+        run: The id of the run that stored it.
+        had_deps: Whether that run was given `deps`.
+        prompt_ids: Adds to the ids of the prompts that the session has taken.
+        spent: As in a `UsageRecord`, of which it saves one.
+    """
 
     data: Message
     run: str = ""
     had_deps: bool = False
     prompt_ids: tuple[str, ...] = ()
-    spent: tuple[Spend, ...] = ()  # as in a `UsageRecord`, of which it saves one
+    spent: tuple[Spend, ...] = ()
 
 
 @frozen
 class HistoryRecord:
-    """Replaces the history. `asked` has the ids of the calls that were ever pending."""
+    """Replaces the history. `asked` has the ids of the calls that were ever pending.
+
+    `prompt_ids` is as in a `MessageRecord`.
+    """
 
     data: tuple[Message, ...]
     asked: tuple[str, ...] = ()

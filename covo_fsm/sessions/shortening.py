@@ -53,7 +53,7 @@ def weight(message: Message) -> int:
 
 
 def clipped(text: str, length: int) -> str:
-    """Text of over `length` characters as its head and its tail, and a note of what is missing."""
+    """A `text` of over `length` characters as its head and its tail, and a note of the gap."""
     half = length // 2
     note = f"\n[... {len(text) - 2 * half:,} characters are left out here ...]\n"
     if len(text) <= length + len(note):

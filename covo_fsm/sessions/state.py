@@ -16,7 +16,7 @@ State = dict[str, Any]
 
 @frozen
 class Change:
-    """Sets or deletes what is at `path`, or puts `value` in `[start:end]` of a list or text."""
+    """By its `action`, sets or deletes what is at `path`, or puts `value` in its `[start:end]`."""
 
     action: Literal["set", "delete", "splice"]
     path: tuple[Any, ...]

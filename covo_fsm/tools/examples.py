@@ -17,10 +17,11 @@ STYLES = ("full", "least", "negative")
 
 
 def example(schema: Any, text: str, root: Any = None, depth: int = 0, style: str = "") -> Any:
-    """A small value with `text` in its strings. It may miss patterns and other fine print.
+    """A small value that fits `schema`, with `text` in its strings. It may miss the fine print.
 
     In the `style` "full" it has optional fields too, and last choices. In "least" it is as empty as
-    may be, and in "negative" its numbers are below zero where they may be.
+    may be, and in "negative" its numbers are below zero where they may be. For a part of a schema,
+    `root` is the whole and `depth` how far down the part is.
     """
     root = root or schema
     if not isinstance(schema, dict) or depth > DEEPEST:
