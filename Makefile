@@ -7,7 +7,7 @@ FUZZERS := fuzz-streams fuzz-traces fuzz-journals
 FUZZ_SECONDS ?= 600
 export UV_PYTHON_DOWNLOADS := never
 
-.PHONY: mutants fuzz $(FUZZERS) test-lowest test-install bench bench-wide demo test test-all test-live test-deep check format diagrams
+.PHONY: mutants fuzz $(FUZZERS) test-lowest test-install bench bench-wide demo test test-all test-live test-deep check format diagrams docs
 
 demo: | $(UV)
 	$(UV) sync --quiet --frozen --no-dev --inexact --python $(PYTHON)
@@ -88,6 +88,12 @@ diagrams: .venv/.synced
 	for view in compact full; do for suffix in mmd dot svg; do \
 		$(BIN)/covo-fsm diagram --view $$view --output diagrams/$$view.$$suffix $(ARGS) || exit; \
 	done; done
+
+# The site, in build/site. A broken link or anchor fails it.
+docs: .venv/.synced
+	$(UV) sync --quiet --frozen --inexact --all-extras --group docs --python $(PYTHON)
+	$(BIN)/python -m tests.manual.stage
+	$(BIN)/python -m zensical build --strict --clean --config-file build/mkdocs.yml
 
 # Puppeteer is to use the system's Chromium, not download its own.
 tests/live/node_modules/.package-lock.json: tests/live/package-lock.json
