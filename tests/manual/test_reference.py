@@ -6,6 +6,7 @@ from enum import Enum
 from pkgutil import resolve_name
 
 import pytest
+from docstring_parser.google import parse
 
 from tests.manual.public import ENTRIES, REFERENCE, is_constructed, is_shown, public_modules
 
@@ -81,3 +82,16 @@ def test_every_public_parameter_is_explained(module):
         if not re.search(rf"\b{parameter}\b", text)
     ]
     assert not unexplained, " ".join(unexplained)
+
+
+def test_no_docstring_explains_a_parameter_that_is_gone():
+    things = [(name, getattr(module, name)) for module in MODULES for name in module.__all__]
+    gone = [
+        f"{label}({listed.arg_name})"
+        for name, thing in things
+        for label, function, _ in callables(name, thing)
+        for listed in parse((thing if label == name else function).__doc__ or "").params
+        if listed.args[0] == "param"
+        and listed.arg_name.lstrip("*") not in inspect.signature(function).parameters
+    ]
+    assert gone == []
