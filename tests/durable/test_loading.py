@@ -70,7 +70,7 @@ async def test_a_store_leaves_out_what_it_is_told_to(store):
     assert await store.read("s", skip=2) == [b"3"]
     assert await store.read("s", skip=2, superseded=True) == [b"2", b"3"]
     journal = await store.open("s", skip=9)
-    assert journal.records == []
+    assert not journal.records
     await journal.append([b"4"])
     await journal.close()
     assert await store.read("s") == [b"1", b"2", b"3", b"4"]

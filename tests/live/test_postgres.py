@@ -16,6 +16,7 @@ import pytest
 from covo_fsm import Agent, Approve, SessionBusy, StoreError, UsageError
 from covo_fsm.stores import PostgresStore, postgres, postgres_connection, postgres_pool
 from covo_fsm.testing import ScriptedProvider, call, check_store
+from tests.durable import test_loading
 from tests.durable.crashes import RECOVERIES, Crashes, _wait_until_free
 from tests.durable.processes import FORK, PATIENCE, Child, die, in_child, race
 from tests.durable.support import Ledger, WatchedStore, results, shop
@@ -622,3 +623,13 @@ def test_a_signal_from_another_process_waits_for_the_run_and_counts_once(make_st
         assert child.result() == ("done", [("done", "signal")])
     agent.set_stage_sync("s", "paying")
     assert in_child(webhook) == ("paying", [])
+
+
+async def test_it_leaves_out_the_records_that_it_is_told_to(make_store):
+    await test_loading.test_a_store_leaves_out_what_it_is_told_to(make_store())
+
+
+async def test_a_session_that_another_replica_has_made_anew_is_read_anew(make_store):
+    await test_loading.test_a_session_that_is_made_anew_with_the_same_end_is_not_taken_for_the_old(
+        make_store()
+    )
