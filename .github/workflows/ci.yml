@@ -29,4 +29,4 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: make check test-lowest test-install
+      - run: make check docs test-lowest test-install
