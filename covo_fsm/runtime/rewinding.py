@@ -17,6 +17,7 @@ from covo_fsm.sessions.records import (
     HistoryRecord,
     InboxRecord,
     JobsRecord,
+    LimitsRecord,
     MemoryRecord,
     Record,
     StageRecord,
@@ -59,6 +60,22 @@ class _Past:
         yield from self._stage(unanswered)
         yield MemoryRecord(dict(self._now.memory))
         yield InboxRecord(tuple(filter(notes.is_from_engine, self._now.inbox)))
+        yield self._limits()
+
+    def _limits(self) -> LimitsRecord:
+        """What models refuse of the messages that stay. The latest prompt is never left out."""
+        messages = self._now.history.messages
+        prompt = max((n for n in range(self._place) if messages[n].role == "user"), default=0)
+        limits = (
+            evolve(
+                each,
+                found_at=each.found_at and min(each.found_at, self._place),
+                stripped=tuple(place for place in each.stripped if place < prompt),
+                withheld=tuple(place for place in each.withheld if place < prompt),
+            )
+            for each in self._now.limits.values()
+        )
+        return LimitsRecord(tuple(limits))
 
     def _stage(self, unanswered: Sequence[str]) -> list[Record]:
         now = self._now

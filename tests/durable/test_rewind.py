@@ -13,6 +13,7 @@ from covo_fsm import (
     File,
     Image,
     InvalidHistory,
+    ProviderError,
     Result,
     RunDenied,
     SessionNotFound,
@@ -22,7 +23,7 @@ from covo_fsm import (
 )
 from covo_fsm.rules import at_most
 from covo_fsm.stores import MemoryStore, SQLiteStore
-from covo_fsm.testing import call, check_trace
+from covo_fsm.testing import ScriptedProvider, call, check_trace
 from tests.durable.test_deferred import Dying, paying, stop_at, studio
 from tests.flows import test_airline as airline
 from tests.flows.support import calls, checkout, moves, replying, shop
@@ -322,3 +323,22 @@ async def test_real_conversations_whose_ids_repeat():
         await agent.create_session(str(number), messages=chat)
         history = await agent.history(str(number))
         assert [m.text for m in history] == [each["content"] or "" for each in chat]
+
+
+async def test_what_a_model_refuses_stays_left_out_but_the_latest_prompt_never_is():
+    def reply(request):
+        is_refused = any(message.text == "Bad" for message in request.messages)
+        return ProviderError("refused", status_code=400) if is_refused else "Fine."
+
+    agent = Agent(ScriptedProvider(reply))
+    with pytest.raises(ProviderError):
+        await agent.run("Bad", session_id="s")
+    await agent.run("One", session_id="s")
+    await agent.run("Two", session_id="s")
+    await agent.fork("s", "fork")
+    await agent.rewind("s", before=3)
+    for id in ("s", "fork"):
+        assert (await agent.run("Three", session_id=id)).output == "Fine."
+    await agent.rewind("s", before=1)
+    with pytest.raises(ProviderError):
+        await agent.continue_run("s")
