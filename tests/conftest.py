@@ -55,7 +55,7 @@ def sampled_checks(sample, monkeypatch):
 
     def some(self, scenarios):
         scenarios = list(scenarios)
-        kept = first * (scenarios[0] is world.FIXED[0])
+        kept = first * (scenarios[:1] == [world.FIXED[0]])
         return every(self, scenarios[:kept] + sample(scenarios[kept:], 8))
 
     monkeypatch.setattr(search.Search, "failure", some)

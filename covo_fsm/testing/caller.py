@@ -1,37 +1,45 @@
 """The application's side of a step: it prompts or decides, and reads the stream or waits."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from covo_fsm.hooks.contexts import RunContext
 from covo_fsm.messages import Message, Prompt, UserMessage
-from covo_fsm.result import Approve, Decision, PendingCall, Reject, RunResult
+from covo_fsm.result import Approve, Decision, PendingCall, Reject, Result, RunResult
 from covo_fsm.testing.faults import Playing
+from covo_fsm.testing.going_back import nearest_place
 from covo_fsm.testing.model import HUGE, KIT_TOOLS, REFUSED
 from covo_fsm.testing.samples import PROMPTS
-from covo_fsm.testing.scenario import Action, words_of
+from covo_fsm.testing.scenario import words_of
 from covo_fsm.testing.seen import Seen
+from covo_fsm.testing.stand_ins import NOT_RUN
 
 EDITED_COPIES = 7
 
 
-async def call_agent(playing: Playing, deps: Any) -> RunResult[Any] | None:
+async def call_agent(playing: Playing, options: Mapping[str, Any]) -> RunResult[Any] | None:
     """Make the step's run. Returns its result, or `None` if the consumer has left."""
     seen = playing.seen
     agent, session_id, action = seen.agent, seen.session.id, seen.action
     if action == "compact":
-        return await agent.replace_history(session_id, _last_step, deps=deps)
+        return await agent.replace_history(session_id, _last_step, **options)
+    if action == "rewind":
+        place = nearest_place(seen.before, seen.step.before)
+        return await agent.rewind(session_id, before=place, **options)
     prompt = _prompt(seen) if action == "prompt" else None
     if action not in ("prompt", "continue"):
-        seen.decisions = _decisions(action, seen.pending_before)
+        seen.decisions = _decisions(seen)
     if not seen.step.stream:
         if prompt:
-            return await agent.run(prompt, session_id=session_id, deps=deps)
+            return await agent.run(prompt, session_id=session_id, **options)
         if seen.decisions is None:
-            return await agent.continue_run(session_id, deps=deps)
-        return await agent.resume(session_id, seen.decisions, deps=deps)
-    stream = agent.stream(prompt, session_id=session_id, decisions=seen.decisions, deps=deps)
+            return await agent.continue_run(session_id, **options)
+        return await agent.resume(session_id, seen.decisions, **options)
+    stream = agent.stream(prompt, session_id=session_id, decisions=seen.decisions, **options)
     async with stream as run:
+        if seen.step.stream == "partial":
+            async for value in run.partial_output():
+                seen.partial_outputs.append(value)
         async for event in run:
             seen.read.append(event)
             if playing.leave_after is not None and len(seen.read) > playing.leave_after:
@@ -49,16 +57,21 @@ def _prompt(seen: Seen) -> Prompt:
     return " ".join([f"Hello {len(seen.before)}, {seen.session.marker}", *spoilers])
 
 
-def _decisions(action: Action, pending: Sequence[PendingCall]) -> dict[str, Decision]:
+def _decisions(seen: Seen) -> dict[str, Decision]:
+    action, session = seen.action, seen.session
+
     def decide(call: PendingCall) -> Decision:
         if action.startswith("reject"):
             return Reject("no", by="kit")
+        if call.kind == "result":
+            value = f"{NOT_RUN} Result {len(session.given)} of {call.id}, {session.marker}"
+            return Result(value, by="kit")
         if action == "edit" and call.name in KIT_TOOLS and "note" in call.arguments:
             return Approve(call.arguments | {"copies": EDITED_COPIES}, by="kit")
         return Approve(by="kit")
 
     count = {"resume": 0, "approve_first": 1, "reject_first": 1}.get(action)
-    return {call.id: decide(call) for call in pending[:count]}
+    return {call.id: decide(call) for call in seen.pending_before[:count]}
 
 
 def _last_step(context: RunContext[Any]) -> list[Message]:

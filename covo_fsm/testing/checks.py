@@ -14,7 +14,7 @@ from covo_fsm.hooks.extensions import Extension
 from covo_fsm.rules import Rule
 from covo_fsm.sessions.store import Store
 from covo_fsm.testing import world
-from covo_fsm.testing.gauges import LISTED_PARTS
+from covo_fsm.testing.gauges import LISTED_PARTS, parts_in
 from covo_fsm.testing.goals import Reaches
 from covo_fsm.testing.harness import Harness
 from covo_fsm.testing.hunt import hunt
@@ -84,12 +84,11 @@ def _check(
         nonlocal whole
         whole = name_of(component := factory())
         given = dict(as_options(component))
-        parts.update(
-            {(key, n): name_of(p) for key in LISTED_PARTS for n, p in enumerate(given.get(key, ()))}
-        )
+        for key in LISTED_PARTS:
+            parts.update({(key, n): name_of(p) for n, p in enumerate(parts_in(given, key))})
         if without:
             key, place = without
-            given[key] = [part for n, part in enumerate(given[key]) if n != place]
+            given[key] = [part for n, part in enumerate(parts_in(given, key)) if n != place]
         return given
 
     def make(without: tuple[str, int] | None = None, **changes: Any) -> Harness:
@@ -140,6 +139,8 @@ def _explore(search: Search, settings: dict[str, Any]) -> Trial | None:
     harness, report = opened.harness, search.report
     tools, words = harness.own_tools, words_in(harness.gauges.parts)
     flow, run_tools = harness.agent.config.flow, harness.probes.run_tools
+    if failed := search.failure(search.at_each_tool(tools)):
+        return failed
     if failed := search.failure(world.without_faults(tools, flow, words, run_tools)):
         return failed
     if not report.edges["message_start"]:
@@ -151,7 +152,7 @@ def _explore(search: Search, settings: dict[str, Any]) -> Trial | None:
         missing = "none of your tools ran" if report.tools else "no tool ran"
         advice = "the deps=, or the arguments={'tool': {...}}, that let a call through"
     else:
-        return search.failure(search.hostile(tools, is_store=harness.is_alone))
+        return search.failure(search.hostile(is_store=harness.is_alone))
     why = "".join(f" The usual reason: {why}" for why, _ in search.refusals.most_common(1))
     raise AssertionError(f"The check never got into the component: {missing}. Pass {advice}.{why}")
 
@@ -175,7 +176,8 @@ def _options_of(agent: object) -> Mapping[str, Any]:
     if not isinstance(agent, Agent):
         raise UsageError(f"check_agent's factory must return an Agent, not {type(agent).__name__}")
     names = signature(Agent).parameters.keys() - {"model", "store", "max_retries"}
-    return {name: getattr(agent.config, name) for name in names}
+    options = {name: getattr(agent.config, name) for name in names}
+    return options | {"tools": agent.config.choose_tools or agent.config.tools}
 
 
 def check_agent(

@@ -1,15 +1,24 @@
 """Levels in a component that rise and fall with a run, and so must fall when a run goes wrong."""
 
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from types import FunctionType
 from typing import Any
 
 from covo_fsm.hooks.chain import name_of
-from covo_fsm.testing.insides import differing, levels
-from covo_fsm.testing.laws import Law, Suspicion
+from covo_fsm.testing.insides import differing, levels, names_in, walk
+from covo_fsm.testing.laws import Law, Suspicion, is_theirs
 
 LISTED_PARTS = ("hooks", "extensions", "middleware", "tools")
 STATE = "context.state"
+# What code uses that takes entries out of a dict, or that builds it anew without some.
+REMOVALS = {"pop", "popitem", "clear", "DELETE_SUBSCR", "MAP_ADD", "filter", "items"}
+
+
+def parts_in(options: Mapping[str, Any], key: str) -> Sequence[Any]:
+    """The parts that one of an agent's options lists. A function that chooses tools is one."""
+    given = options.get(key, ())
+    return [given] if callable(given) else given
 
 
 class Gauges:
@@ -21,7 +30,7 @@ class Gauges:
     """
 
     def __init__(self, options: Mapping[str, Any], deps: Any) -> None:
-        self.parts = [(name_of(p), p) for key in LISTED_PARTS for p in options.get(key, ())]
+        self.parts = [(name_of(p), p) for key in LISTED_PARTS for p in parts_in(options, key)]
         self.parts.append(("deps", deps))
         self.at_first = self._at_rest = self.read()
         self._moved: set[str] = set()
@@ -60,6 +69,16 @@ class Gauges:
             )
             return Suspicion(str(Law.NOTHING_LEFT_BEHIND.broken(how)))
         return None
+
+    def require_runs_forgotten(self, run_ids: Collection[str]) -> None:
+        """Raise if a dict has an entry for each of these runs, and no code could take one out."""
+        things = list(walk(self.parts[:-1]))  # `deps` may stand in for a database
+        codes = [each.__code__ for _, each in things if isinstance(each, FunctionType)]
+        for path, thing in things if len(run_ids) > 1 else ():
+            has_all = type(thing) in (dict, defaultdict) and all(id in thing for id in run_ids)
+            if has_all and not any(REMOVALS & names_in(code) for code in filter(is_theirs, codes)):
+                how = f"{path} has an entry for each run that has ended, and nothing removes one"
+                raise Law.NOTHING_LEFT_BEHIND.broken(how)
 
 
 def _keys(state: Mapping[str, Any]) -> list[tuple[str, Any]]:

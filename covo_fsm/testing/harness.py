@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import subprocess
 import threading
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
@@ -15,15 +16,25 @@ from covo_fsm.machine.events import AgentEvent, ToolSkipped
 from covo_fsm.stores.memory import MemoryStore
 from covo_fsm.testing import session_laws
 from covo_fsm.testing.caller import call_agent
+from covo_fsm.testing.choosing import LendsModel, first_choice, joined
 from covo_fsm.testing.crashing import Crashed, CrashingStore
 from covo_fsm.testing.faults import PLAYING, Injected, Playing
 from covo_fsm.testing.gauges import Gauges, left_in
+from covo_fsm.testing.going_back import branch, rewinds_exactly
 from covo_fsm.testing.insides import Overwrites, walk
 from covo_fsm.testing.kit_tools import kit_tools
 from covo_fsm.testing.laws import Law, Violation, is_deliberate, unexpected
-from covo_fsm.testing.leftovers import check_threads, check_timers, no_files_left
+from covo_fsm.testing.leftovers import (
+    check_processes,
+    check_threads,
+    check_timers,
+    no_files_left,
+    noting_processes,
+)
 from covo_fsm.testing.listening import listening, noting_stops
 from covo_fsm.testing.model import KIT_TOOLS, SESSIONLESS, Model, Unplayable
+from covo_fsm.testing.outcome_laws import OUTCOME_LAWS, check_results_arrived
+from covo_fsm.testing.own_options import options_stay_in_their_run, own_options
 from covo_fsm.testing.probes import Probes
 from covo_fsm.testing.run_laws import RUN_LAWS
 from covo_fsm.testing.runner import (
@@ -34,12 +45,14 @@ from covo_fsm.testing.runner import (
     check_tasks,
     engine_tasks,
     running_loop,
+    spin,
     stuck,
     within,
 )
 from covo_fsm.testing.scenario import Step
-from covo_fsm.testing.seen import Seen, SessionLog
+from covo_fsm.testing.seen import COUNT, Seen, SessionLog
 from covo_fsm.testing.stand_ins import misses_data, needs_real_results
+from covo_fsm.testing.switches import forbid_model_requests
 from covo_fsm.testing.watchdog import Interrupted
 
 # What a scenario, or a component that does its job, may end a run with.
@@ -50,6 +63,13 @@ EXPECTED = (
     errors.RunCancelled,
     errors.MaxTurnsExceeded,
     errors.ProviderError,
+)
+LAWS = (
+    *RUN_LAWS,
+    *session_laws.SESSION_LAWS,
+    *OUTCOME_LAWS,
+    options_stay_in_their_run,
+    rewinds_exactly,
 )
 
 
@@ -97,6 +117,8 @@ class Harness:
         self._has_jumped = False  # to a stage, past the steps that would have led there
         self._stops: list[BaseException] = []  # what `context.stop` was given
         self._is_open = False
+        self._lent = ExitStack()  # the kit's model, to sub-agents
+        self._processes: list[subprocess.Popen[Any]] = []
 
     async def open(self) -> None:
         """Make the agent and open it. Tasks that an `init` starts may live until it closes."""
@@ -106,15 +128,18 @@ class Harness:
         self._store = self._store or CrashingStore(
             MemoryStore() if store is None else store, _writing
         )
-        changes = {"store": self._store, "tools": self._tools(upgraded=False)}
+        self.is_alone = options.keys() <= {"store"}
+        changes = self.probes.around(options)
+        changes |= {"store": self._store, "tools": self._tools(upgraded=False)}
+        if not self.is_alone:
+            changes["hooks"].insert(0, LendsModel(self._model, self._lent))
         try:
-            self.agent = Agent(self._model, **{**options, **self.probes.around(options), **changes})
+            self.agent = Agent(self._model, **{**options, **changes})
         except errors.UsageError as error:
             raise unexpected(error) from error
         flow = self.agent.config.flow
         if flow and any(stage.models for stage in flow.stages.values()):
             self.agent.forced_model = self._model
-        self.is_alone = options.keys() <= {"store"}
         # Only an extension is told when to let go of what it holds.
         self._can_dispose = bool(options.get("extensions"))
         self._threads = threads if self._can_dispose else set(threading.enumerate())
@@ -124,17 +149,24 @@ class Harness:
             await self.agent.__aenter__()
 
         with ExitStack() as files:
+            files.enter_context(forbid_model_requests())
+            files.callback(self._lent.close)
+            if self._can_dispose:
+                files.enter_context(noting_processes(self._processes))
             if options.keys() == {"extensions"}:
                 files.enter_context(no_files_left())
             running_loop().watchdog.patience = self.timeout
             await within(self.timeout, opening(), "opening the agent", hurrying=True)
             self._files, self._is_open = files.pop_all(), True
-        self.own_tools = [tool.name for tool in self.agent.tools if tool.name not in KIT_TOOLS]
+        tools = [*await first_choice(self.agent, self._deps), *self.agent.tools]
+        self._known_tools = {tool.name: tool for tool in tools}
+        self.own_tools = [name for name in self._known_tools if name not in KIT_TOOLS]
+        self._run_ids: list[str] = []
         self.gauges = Gauges(options, self._deps)
         self._classes = {type(thing) for _, thing in walk(self.gauges.parts)}
 
-    def _tools(self, upgraded: bool) -> list[Any]:
-        return [*self._options.get("tools", ()), *kit_tools(upgraded)]
+    def _tools(self, upgraded: bool) -> Any:
+        return joined(self._options.get("tools", ()), kit_tools(upgraded))
 
     async def close(self, last_prompts: bool = True) -> None:
         """Check that no session is ruined. Close the agent, and check that nothing is left."""
@@ -143,6 +175,7 @@ class Harness:
                 await self._require_answer(name)
             if last_prompts and not any(seen.has_lost_writes for seen in self.seen):
                 await self._require_gauges_back()
+                self.gauges.require_runs_forgotten(self._run_ids)
         except Violation:
             with suppress(Violation):
                 await self.close(last_prompts=False)
@@ -165,6 +198,7 @@ class Harness:
             if was_open:
                 await check_tasks("after the agent has closed")
                 check_timers()
+                check_processes(self._processes)
                 check_threads(self._threads, may_keep_pool=not self._can_dispose)
         for error in running_loop().unhandled:
             self._require_expected(error)
@@ -174,6 +208,7 @@ class Harness:
         seen = self.seen[-1]
         if seen.result and seen.result.status == "completed":
             session_laws.check_steering_arrived(seen.session)
+            check_results_arrived(seen.session)
             return
         how = f"after these steps, an ordinary prompt fails: {errors.describe(seen.error)}"
         if isinstance(seen.error, errors.Deny | errors.RunCancelled) and not seen.is_alone:
@@ -240,7 +275,11 @@ class Harness:
         if step.session is None:  # no law is checked, since none can be seen
             await agent.run(SESSIONLESS, deps=self._deps)
             return
-        session = self._sessions.setdefault(step.session, SessionLog(f"kit-{os.urandom(6).hex()}"))
+        new_id = f"kit-{os.urandom(6).hex()}"
+        session = self._sessions.setdefault(step.session, SessionLog(new_id, marker=new_id))
+        if step.action in ("fork", "copy"):
+            PLAYING.pop(session.id, None)
+            await branch(agent, session, step)
         if step.stage and agent.config.flow:
             self._has_jumped = True
             PLAYING.pop(session.id, None)
@@ -248,9 +287,8 @@ class Harness:
                 await agent.set_stage(session.id, step.stage, deps=self._deps)
         is_transformed = any(hasattr(each, "transform_context") for each in agent.extensions)
         view = await agent.session(session.id)
-        seen = Seen(
-            step, session, agent, self.is_alone, is_transformed, view.messages, view.pending
-        )
+        tools = self._known_tools | {tool.name: tool for tool in agent.tools}
+        seen = Seen(step, session, agent, self.is_alone, is_transformed, view, tools)
         self.seen.append(seen)
         if step.restart and seen.before:  # as a page that is loaded again asks for them
             seen.snapshots += await agent.snapshots(session.id, deps=self._deps)
@@ -259,8 +297,10 @@ class Harness:
             seen.found.append(Law.NOTHING_LEFT_BEHIND.broken("a task of the run has outlived it"))
         view = await agent.session(session.id)
         seen.stored, seen.pending, seen.state = view.messages, view.pending, view.state
+        seen.spent = view.spent
+        self._run_ids += [event.run_id for event in seen.events[:1]]
         session.offered += session_laws.offered(seen)
-        session.has_lost_writes |= seen.has_lost_writes
+        session.may_lack_steering |= seen.has_lost_writes
         if self.known_gauges is None and not seen.pending:
             self.gauges.settle(seen.state, seen.went_well)
         self._judge(seen)
@@ -280,7 +320,8 @@ class Harness:
             for number in range(3):
                 subscriptions.callback(seen.agent.subscribe(partial(hear, number)))
             subscriptions.enter_context(running_loop().at_each_turn(playing.wait))
-            playing.caller = asyncio.create_task(call_agent(playing, self._deps))
+            options = own_options(seen, self._tools(seen.step.upgraded)) | {"deps": self._deps}
+            playing.caller = asyncio.create_task(call_agent(playing, options))
             try:
                 seen.result = await playing.caller
             except (Exception, asyncio.CancelledError, Interrupted) as error:
@@ -296,7 +337,7 @@ class Harness:
             raise Law.NOTHING_LEFT_BEHIND.broken("a session is still held after its run")
         if isinstance(error, Exception):
             self._require_expected(error)
-        for law in (*RUN_LAWS, *session_laws.SESSION_LAWS):
+        for law in LAWS:
             law(seen)
         others = {name: each for name, each in self._sessions.items() if each is not seen.session}
         session_laws.check_apart(seen, others)
@@ -306,12 +347,16 @@ class Harness:
 
 @asynccontextmanager
 async def _writing(session_id: str) -> AsyncIterator[None]:
-    if playing := PLAYING.get(session_id):
-        playing.reach("store")
-        await playing.linger()
+    if (playing := PLAYING.get(session_id)) is None:
+        await spin(2)  # so that a fork can be cancelled here
+        yield
+        return
+    seen, count = playing.seen, playing.context.state.get(COUNT)
+    playing.reach("store")
+    await playing.linger()
     yield
-    if playing:
-        await playing.linger()
+    await playing.linger()
+    seen.counts[len(seen.events)], seen.session.stored_count = seen.session.stored_count, count
 
 
 def _require_valid_arguments(seen: Seen) -> None:

@@ -1,13 +1,14 @@
 """What a component keeps on itself. The kit looks, and changes nothing."""
 
 import asyncio
+import dis
 import queue
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache, partial
-from types import FunctionType, MemberDescriptorType, MethodType
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any
 from unittest.mock import patch
 
@@ -100,6 +101,14 @@ def words_in(parts: Iterable[tuple[str, Any]]) -> list[str]:
             elif isinstance(each, str):
                 written.add(each)
     return [word for word in [*sorted(listed), *sorted(written - listed)] if 0 < len(word) < 30]
+
+
+@lru_cache(1024)
+def names_in(code: CodeType) -> frozenset[str]:
+    """The attributes, globals and instructions that some code uses, at any depth."""
+    inner = (names_in(each) for each in code.co_consts if isinstance(each, CodeType))
+    instructions = (each.opname for each in dis.get_instructions(code))
+    return frozenset(code.co_names).union(instructions, *inner)
 
 
 class Overwrites:

@@ -6,13 +6,13 @@ from copy import deepcopy
 from functools import cache
 from typing import Any, TypeVar
 
-from covo_fsm.errors import ToolError
+from covo_fsm.errors import Deferred, ToolError
 from covo_fsm.hooks.contexts import ToolContext
 from covo_fsm.testing.faults import PLAYING, Injected, Playing
 from covo_fsm.testing.laws import Law
 from covo_fsm.testing.model import BAD_IMAGE, HUGE, SAME
 from covo_fsm.testing.samples import RESULTS
-from covo_fsm.testing.seen import SECRET
+from covo_fsm.testing.seen import COUNT, SECRET
 from covo_fsm.tools.definition import Tool, tool
 
 T = TypeVar("T")
@@ -36,6 +36,10 @@ def kit_tools(upgraded: bool) -> list[Tool]:
         if playing:
             playing.reach("tool", about=context)
             await playing.linger()
+            if playing.seen.is_alone and context.name == "kit_once":
+                context.state[COUNT] = playing.seen.session.ran.total()
+        if context.name == "kit_later":
+            raise Deferred(note)
         usual = f"{context.name} for {context.session_id}" if note == SAME else note
         unusual = {"kit_huge": f"{note} {HUGE}end", "kit_image": [note, BAD_IMAGE]}
         return _end(playing, context, unusual.get(context.name, usual))
@@ -50,6 +54,8 @@ def kit_tools(upgraded: bool) -> list[Tool]:
         *(tool(work, name=f"kit_{word}", idempotent=True) for word in ("tool", "failing")),
         *(tool(work, name=f"kit_{word}") for word in ("once", "complains", "huge", "image")),
         tool(work, name="kit_approval", needs_approval=not upgraded),
+        tool(work, name="kit_later"),
+        tool(work, name="kit_ends", ends_run=True),
         tool(on_thread, name="kit_sync"),
         tool(kit_returns, idempotent=True),
         tool(kit_any),

@@ -1,11 +1,13 @@
-"""What a closed agent must not leave in the process: threads, timers and files."""
+"""What a closed agent must not leave in the process: threads, timers, files and processes."""
 
 import os
+import subprocess
 import tempfile
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 from unittest.mock import patch
 
 from covo_fsm.testing.laws import Law, Suspicion
@@ -39,6 +41,29 @@ def check_timers() -> None:
     for timer, name in loop.timers:
         if not timer.cancelled() and timer.when() > loop.time():
             raise _left(f"a timer that {name} has set is still due")
+
+
+@contextmanager
+def noting_processes(started: list["subprocess.Popen[Any]"]) -> Iterator[None]:
+    """Note the child processes that are started."""
+    start = subprocess.Popen.__init__
+
+    def noting(process: Any, *arguments: Any, **options: Any) -> None:
+        start(process, *arguments, **options)
+        started.append(process)
+
+    with patch.object(subprocess.Popen, "__init__", noting):
+        yield
+
+
+def check_processes(started: list["subprocess.Popen[Any]"]) -> None:
+    """Raise if one of these does not end soon."""
+    for process in started:
+        try:
+            process.wait(WIND_DOWN)
+        except subprocess.TimeoutExpired:
+            program = process.args[0] if isinstance(process.args, list | tuple) else "a shell"
+            raise _left(f"the child process of {program!s} is still running") from None
 
 
 def _open_files() -> set[tuple[str, int]]:

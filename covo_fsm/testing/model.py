@@ -11,16 +11,24 @@ from covo_fsm.messages import Image, ToolCall, ToolResult, Usage
 from covo_fsm.model import Delta, Finish, ModelRequest, ReplyItem, ToolSpec
 from covo_fsm.testing.faults import PLAYING
 from covo_fsm.testing.samples import TEXTS, VARIANTS, made_up_arguments
-from covo_fsm.testing.scenario import BAD_CALL_WORDS, CALL_WORDS, ENDING_WORDS, Word, words_of
+from covo_fsm.testing.scenario import (
+    BAD_CALL_WORDS,
+    CALL_WORDS,
+    ENDING_WORDS,
+    RARE_CALL_WORDS,
+    Word,
+    words_of,
+)
 from covo_fsm.testing.scripted import ScriptedProvider
 from covo_fsm.testing.seen import BROKEN, Seen, Sent, SessionLog
 from covo_fsm.tools.examples import example
 
-KIT_TOOLS = {f"kit_{word}" for word in (*CALL_WORDS, "returns", "any")}
+KIT_TOOLS = {f"kit_{word}" for word in (*CALL_WORDS, *RARE_CALL_WORDS, "returns", "any", "extra")}
 SAME = "same"  # the note of a call that is alike in all sessions
 SESSIONLESS = "Hello, with no session"
 MOST_CALLS = {"one": 1, "own": 20}  # of the user's tools, for each of these words
 USAGE = Usage(10, 5)  # of each request
+DOLLARS = 2**-30  # for each token of input; sums of it are exact
 
 # Only the kit's own bulk fills the window, so that a user's long texts are never too long.
 BULK, WINDOW = "kit-bulk ", 500
@@ -45,6 +53,10 @@ class Model:
     def accept_search(self, *_: object) -> None:
         """Take any `WebSearch`, and never search."""
 
+    def price(self, usage: Usage) -> float:
+        """In dollars."""
+        return DOLLARS * usage.input_tokens
+
     async def stream(self, request: ModelRequest) -> AsyncGenerator[ReplyItem, None]:
         context = current_run()
         playing = PLAYING.get(context.session_id if context else None)
@@ -56,7 +68,7 @@ class Model:
                 yield item
             return
         seen = playing.seen
-        seen.sent.append(Sent(request, len(seen.events)))
+        seen.sent.append(Sent(request, len(seen.events), playing.context.turn))
         seen.open_replies += 1
         try:
             if not playing.replies or "unmetered" not in words_of(playing.replies[0]):
@@ -88,7 +100,7 @@ class Model:
 
     def _pieces(self, word: str, request: ModelRequest, seen: Seen, is_broken: bool) -> list[Any]:
         name, _, variant = word.partition(":")
-        session, tools = seen.session, seen.agent.tools
+        session, tools = seen.session, seen.tools
         if name in tools and variant == "usual":  # also if its name is one of the words
             return [self._own_call(tools[name].spec, variant, session)]
         match name, variant:
@@ -112,7 +124,7 @@ class Model:
                 return calls or [_call("tool", session, is_broken)]
             case _, "same" if name in CALL_WORDS:
                 return [ToolCall("", f"kit_{name}", {"note": SAME})]
-            case _, "" if name in CALL_WORDS + BAD_CALL_WORDS:
+            case _, "" if name in CALL_WORDS + RARE_CALL_WORDS + BAD_CALL_WORDS:
                 return [_call(name, session, is_broken)]
             case _ if name in tools and variant in VARIANTS:
                 return [self._own_call(tools[name].spec, variant, session)]

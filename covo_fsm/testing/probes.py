@@ -7,14 +7,16 @@ from copy import deepcopy
 from types import SimpleNamespace
 from typing import Any
 
+from covo_fsm.errors import Deferred
 from covo_fsm.hooks.contexts import RunContext, ToolContext
 from covo_fsm.machine import TABLE
+from covo_fsm.testing.choosing import tools_of_turn
 from covo_fsm.testing.faults import PLAYING, Playing
 from covo_fsm.testing.laws import Law
 from covo_fsm.testing.model import KIT_TOOLS
 from covo_fsm.testing.runner import running_loop
 from covo_fsm.testing.seen import HookCall, Seen
-from covo_fsm.testing.stand_ins import NOT_RUN, admitting_the_kit, stand_in_tool
+from covo_fsm.testing.stand_ins import admitting_the_kit, stand_in_answer, stand_in_tool
 
 TOOL_PHASES = {"before_tool", "after_tool"}
 LIFECYCLE_PHASES = {name for row in TABLE for name in row.guards + row.callbacks} - TOOL_PHASES
@@ -68,7 +70,8 @@ class Probes:
         }
 
     def _find_lacking(self, agent: Any) -> None:
-        self._lacking = [name for name in self._named if name not in agent.tools]
+        if not agent.config.choose_tools:  # which may yet choose any
+            self._lacking = [name for name in self._named if name not in agent.tools]
 
     # Hooks
 
@@ -104,7 +107,6 @@ class Probes:
     async def _outer_middleware(self, context: ToolContext[Any], call_next: Any) -> Any:
         if (playing := PLAYING.get(context.session_id)) is None:
             return await call_next(context)
-        seen = playing.seen
         seen, arguments = playing.seen, deepcopy(context.arguments)
         seen.arrivals.append((context.call_id, context.name, arguments))
         try:
@@ -125,7 +127,7 @@ class Probes:
             playing.seen.found.append(twice)
         self._started.add(key)
         self.unrepeatable[name] += not context.idempotent
-        is_own = name not in KIT_TOOLS
+        is_own, tool = name not in KIT_TOOLS, playing.seen.tools.get(name) if playing else None
         try:
             if playing:
                 _require_not_swallowed(playing.seen, "middleware swallowed CancelledError")
@@ -135,16 +137,17 @@ class Probes:
                 await playing.linger()
             if is_own and (name in self._lacking or not self.run_tools):
                 self.has_stood_in = True
-                return NOT_RUN
+                return stand_in_answer(tool, playing.seen.session.marker if playing else "")
             result = await call_next(context)
         except asyncio.CancelledError:
             self._interrupted.add(key)
             raise
         except Exception as error:
             self.of_tools.append(error)
+            self.has_stood_in |= is_own and isinstance(error, Deferred)  # the kit gives its result
             self._started.discard(key)  # asked again, the engine repeats the error, not the call
             raise
-        if playing and (tool := playing.seen.agent.tools.get(name)) and tool.is_async:
+        if playing and tool and tool.is_async:
             _require_not_swallowed(playing.seen, f"the tool {name} swallowed CancelledError")
         return result
 
@@ -171,6 +174,8 @@ def _enter(playing: Playing, probe: str, phase: str, context: RunContext[Any]) -
     seen = playing.seen
     if phase == "before_any_run":
         playing.context = context
+    if phase == "before_turn" and probe == "outer":
+        seen.tools |= {tool.name: tool for tool in tools_of_turn(context)}
     if not phase.startswith("after_"):
         _require_not_swallowed(seen, f"a hook swallowed CancelledError in {phase}")
     subject = getattr(context, SUBJECTS[phase]) if phase in SUBJECTS else None

@@ -3,9 +3,10 @@
 import asyncio
 from collections import Counter, defaultdict
 
-from covo_fsm.errors import CovoError, Deny, ProviderError, ReplyRejected
+from covo_fsm.errors import CovoError, Deny, MaxTurnsExceeded, ProviderError, ReplyRejected
 from covo_fsm.machine import events as e
 from covo_fsm.machine.follow import TraceViolation, check_trace
+from covo_fsm.sessions.history import open_calls
 from covo_fsm.testing.crashing import Crashed
 from covo_fsm.testing.laws import Law, Violation
 from covo_fsm.testing.model import USAGE
@@ -120,7 +121,8 @@ def outcome(seen: Seen) -> None:
     if error in causes[1:]:
         raise Violation(f"the caller got a later exception, and not the first: {causes[0]}")
     if result is not None:
-        is_paused = bool(result.pending) and seen.action != "compact"
+        # A job is pending too, but its call has a result that says so.
+        is_paused = bool(result.pending and open_calls(seen.stored)) and not seen.is_errand
         status = seen.of_type(e.AgentEnd)[-1].status
         if not result.status == status == ("paused" if is_paused else "completed"):
             how = f"a run that ended {status} looked {result.status} to its caller"
@@ -133,7 +135,8 @@ def _outcome_is_accounted_for(seen: Seen) -> None:
     result, error = seen.result, seen.error
     if result and result.usage.input_tokens != USAGE.input_tokens * seen.metered:
         raise Violation("a run's usage is not that of its requests")
-    is_expected = error in seen.causes or isinstance(error, Deny | ProviderError | Crashed)
+    usual = (Deny, ProviderError, Crashed, MaxTurnsExceeded)
+    is_expected = error in seen.causes or isinstance(error, usual)
     if isinstance(error, Exception) and not is_expected:
         raise Violation(f"nothing accounts for the run's end by {error!r}")
     is_denial = isinstance(error, Deny) and not isinstance(error, ReplyRejected)

@@ -19,7 +19,11 @@ Action = Literal[
     "reject",
     "reject_first",
     "compact",
+    "rewind",
+    "fork",
+    "copy",
 ]
+Own = Literal["tools", "choose_tools", "system_prompt", "output_type", "max_turns"]
 Place = Literal["event", "hook", "store", "tool", "model", "wait"]
 EventFault = Literal[
     "cancel", "cancel_twice", "leave", "subscriber", "crash", "steer", "listen", "emit"
@@ -29,12 +33,14 @@ Kind = EventFault | HookFault
 Word = str | ToolCall
 Reply = Word | Sequence[Word]
 
-ACTIONS: tuple[Action, ...] = get_args(Action)
+GOING_BACK: tuple[Action, ...] = ("rewind", "fork", "copy")
+ACTIONS: tuple[Action, ...] = tuple(each for each in get_args(Action) if each not in GOING_BACK)
 PLACES: tuple[Place, ...] = get_args(Place)
 KINDS: tuple[Kind, ...] = get_args(EventFault) + get_args(HookFault)
 
 # The words that a reply is written in. Content words may stand side by side; an ending comes last.
 CALL_WORDS = ("tool", "once", "sync", "approval", "failing", "complains", "huge", "image")
+RARE_CALL_WORDS = ("later", "ends")  # most applications have no such tool, so no check plays them
 BAD_CALL_WORDS = ("invalid", "mistyped", "unknown")
 CONTENT_WORDS = ("text", *CALL_WORDS, *BAD_CALL_WORDS, "own", "any", "refused", "oversize")
 ENDING_WORDS = ("cut", "filtered", "refusal", "silence", "retryable", "fatal", "empty")
@@ -96,20 +102,24 @@ class Step:
 
     Args:
         action: How it starts. `resume` brings no decision, `approve_first` and `reject_first`
-            bring one, and `edit` approves with other arguments.
+            bring one, and `edit` approves with other arguments. `fork` and `copy` move the
+            conversation to a new session, and continue there.
         session: The name of its session. With `None`, it is a plain run that has none.
         replies: What the model does, as words for each reply; after them it answers. `text` is
             text, `tool` and `approval` call tools of the kit's, `own` calls yours, and so does a
             tool's name or a `call(...)`. docs/testing.md has all the words.
         fault: What goes wrong: one fault, or a list.
         overlap: Whether it runs at the same time as the step before it.
-        stream: Whether its caller reads the events, or only awaits the result.
+        stream: Whether its caller reads the events, or only awaits the result. With `"partial"`,
+            it reads `partial_output()`.
         parallel: Its `max_parallel_tools`, if not the agent's.
         upgraded: Whether it has a later version of the kit's tools, which have another default and
             need no approval.
         prompt: The name of a sample, such as `picture` or `long`, or else the prompt itself.
         restart: Whether the agent is closed first, and a new one made on the same store.
         stage: A stage of the flow, in which `set_stage` first puts the session.
+        before: The index that `rewind`, `fork` and `copy` go back to, or to the nearest before it.
+        own: An option for which the run has a value of its own.
     """
 
     action: Action = "prompt"
@@ -117,12 +127,14 @@ class Step:
     replies: Sequence[Reply] = ()
     fault: Fault | Sequence[Fault] | None = None
     overlap: bool = False
-    stream: bool = True
+    stream: bool | Literal["partial"] = True
     parallel: int | None = None
     upgraded: bool = False
     prompt: str = ""
     restart: bool = False
     stage: str | None = None
+    before: int = 0
+    own: Own | None = None
 
     __repr__ = _as_code
 
@@ -162,6 +174,8 @@ def _simpler_steps(step: Step) -> Iterator[Step]:
         "prompt",
         "restart",
         "action",
+        "before",
+        "own",
     ):
         if (plain := evolve(step, **{name: getattr(Step(), name)})) != step:
             yield plain

@@ -91,16 +91,19 @@ class Search:
             return self.attempt(scenario, hurried=False)
         return trial
 
-    def hostile(self, tools: Sequence[str], is_store: bool) -> Iterator[Scenario]:
-        """The scenarios with faults. To a store, those in hooks and events are nothing new."""
+    def at_each_tool(self, tools: Sequence[str]) -> Iterator[Scenario]:
+        """Faults around each tool. They come first, since a slow tool makes the rest take long."""
+        for name, index in product(tools[: world.MOST], (0, 1)):  # it may run only once approved
+            story = Step(replies=[f"{name}:usual"]), Step("approve")
+            yield from with_each_fault(self._make, story, world.TOOL_FAULTS, index, True, name)
+
+    def hostile(self, is_store: bool) -> Iterator[Scenario]:
+        """The other faults. To a store, those in hooks and events are nothing new."""
         faults = {at: kinds for at, kinds in world.FAULTS.items() if at == "store" or not is_store}
         for conversation in world.CONVERSATIONS:
             yield from with_each_fault(self._make, conversation, faults, thinned=True)
         for story in (world.HALF_DECIDED, world.RECOVERED):
             yield from with_each_fault(self._make, story, {"store": ["crash"]}, thinned=True)
-        for name, index in product(tools[: world.MOST], (0, 1)):  # it may run only once approved
-            story = Step(replies=[f"{name}:usual"]), Step("approve")
-            yield from with_each_fault(self._make, story, world.TOOL_FAULTS, index, True, name)
         yield from world.REPEATED_FAULTS
         yield from drawn()
 

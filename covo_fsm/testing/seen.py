@@ -12,15 +12,18 @@ from covo_fsm.hooks.contexts import RunContext
 from covo_fsm.machine.events import AgentEvent, HistoryAppend, HistoryReplace
 from covo_fsm.messages import Message
 from covo_fsm.model import ModelRequest
-from covo_fsm.result import Decision, PendingCall, RunResult, Status
+from covo_fsm.result import Decision, PendingCall, RunResult, SessionView, Status
+from covo_fsm.spending import Spend
 from covo_fsm.testing.laws import Violation
 from covo_fsm.testing.scenario import Action, Kind, Place, Step
+from covo_fsm.tools.definition import Tool
 
 E = TypeVar("E")
 Arguments = dict[str, Any]
 
 SECRET = "kit-secret"  # in the text of an exception that the model must not see
 BROKEN = "kit-broken"  # in the text of a reply that must not be stored
+COUNT = "kit_calls"  # the key in `state` that the kit's tools count under, if it is alone
 
 
 @define
@@ -28,6 +31,7 @@ class SessionLog:
     """What is remembered of a session from run to run. Each call of a kit's tool has a note."""
 
     id: str
+    marker: str  # a word that is in all the input of this session, and in none of another's
     notes: set[str] = field(factory=set)
     unrunnable: set[str] = field(factory=set)  # the notes of invalid calls, and of broken replies
     ran: Counter[str] = field(factory=Counter)  # by note
@@ -38,12 +42,12 @@ class SessionLog:
     # The lists and dicts that were in its state, by id, each as it was at the end of its run.
     containers: dict[int, tuple[object, str]] = field(factory=dict)
     origins: dict[str, set[str]] = field(factory=dict)  # the calls that gave each result
-    has_lost_writes: bool = False
-
-    @property
-    def marker(self) -> str:
-        """A word that is in all the input of this session, and in none of another's."""
-        return self.id
+    may_lack_steering: bool = False  # since a write was lost, or the session went back
+    given: list[str] = field(factory=list)  # the results for deferred calls
+    # Those that were taken and are not yet stored, each with whether no hook may have refused it.
+    owed: dict[str, bool] = field(factory=dict)
+    stored_count: int | None = None  # `COUNT`, as of the latest write
+    counts: dict[int, int | None] = field(factory=dict)  # the same before each message, by index
 
 
 @define
@@ -84,6 +88,7 @@ class Sent:
 
     request: ModelRequest
     events_before: int
+    turn: int
 
 
 @define
@@ -94,6 +99,8 @@ class Seen:
         is_alone: Whether the agent has no part of the user's that could steer a run, so that all
             that happens is the kit's doing or the engine's.
         is_transformed: Whether an extension of the user's changes what is sent.
+        tools: All that the run has had, by name.
+        counts: By the number of events before a write, the `COUNT` that was stored until then.
         copies: The events again, from the subscriber that brings faults, and from one after it.
         points: The points that were reached in each place.
         struck: The faults that came, each with its point.
@@ -109,13 +116,15 @@ class Seen:
     agent: Agent[Any, Any]
     is_alone: bool
     is_transformed: bool
-    before: Sequence[Message]
-    pending_before: Sequence[PendingCall]
+    view_before: SessionView
+    tools: dict[str, Tool]
     decisions: dict[str, Decision] | None = None
 
     events: list[AgentEvent] = field(factory=list)
     copies: tuple[list[AgentEvent], list[AgentEvent]] = field(factory=lambda: ([], []))
     read: list[AgentEvent] = field(factory=list)
+    partial_outputs: list[Any] = field(factory=list)
+    counts: dict[int, int | None] = field(factory=dict)
     snapshots: list[AgentEvent] = field(factory=list)
     sent: list[Sent] = field(factory=list)
     open_replies: int = 0
@@ -138,11 +147,29 @@ class Seen:
     stored: Sequence[Message] = ()
     pending: Sequence[PendingCall] = ()
     state: dict[str, Any] = field(factory=dict)
+    spent: Sequence[Spend] = ()
+
+    @property
+    def before(self) -> Sequence[Message]:
+        """The history that the run began with."""
+        return self.view_before.messages
+
+    @property
+    def pending_before(self) -> Sequence[PendingCall]:
+        """The calls that were pending then."""
+        return self.view_before.pending
 
     @property
     def action(self) -> Action:
         """How the run starts. A new session can only be prompted."""
-        return self.step.action if self.before else "prompt"
+        if not self.before:
+            return "prompt"
+        return "continue" if self.step.action in ("fork", "copy") else self.step.action
+
+    @property
+    def is_errand(self) -> bool:
+        """Whether it is a run with no turns."""
+        return self.action in ("compact", "rewind")
 
     @property
     def went_well(self) -> bool:

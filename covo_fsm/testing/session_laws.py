@@ -14,6 +14,7 @@ from covo_fsm.machine import events as e
 from covo_fsm.machine.event_json import public_view
 from covo_fsm.messages import AssistantMessage, Image, Message, ToolResult, UserMessage
 from covo_fsm.result import Approve
+from covo_fsm.sessions.history import open_calls
 from covo_fsm.testing.insides import walk
 from covo_fsm.testing.laws import Law, Violation
 from covo_fsm.testing.seen import BROKEN, SECRET, Seen, SessionLog
@@ -70,7 +71,7 @@ def _require_results(messages: Sequence[Message]) -> None:
 
 def nothing_is_lost(seen: Seen) -> None:
     """The store's half of no ruin: a history only grows, unless someone asks to replace it."""
-    may_replace = seen.action == "compact" or not seen.is_alone
+    may_replace = seen.is_errand or not seen.is_alone
     is_replaced = may_replace and seen.of_type(e.HistoryReplace)
     if not is_replaced and list(seen.stored[: len(seen.before)]) != list(seen.before):
         raise Law.NO_RUIN.broken("the store has lost or changed a message that it had")
@@ -106,9 +107,6 @@ def no_false_success(seen: Seen) -> None:
     for call in seen.hook_calls:
         if call.phase == "after_model_call" and call.status == "rejected" and call.subject.text:
             raise broken("a rejected reply was shown to an after-hook")
-    result = seen.result if seen.is_alone and seen.action != "compact" else None
-    if result and result.status == "completed" and result.output != seen.stored[-1].text:
-        raise broken("the output is not the answer that was stored")
 
 
 def at_most_once(seen: Seen) -> None:
@@ -141,9 +139,10 @@ def consent(seen: Seen) -> None:
             edited = getattr(decision, "arguments", None)
             approved[call.id] = [edited or call.arguments] if is_approval else []
     asked = [x.call_id for x in seen.of_type(e.ToolSkipped) if x.reason == "pending"]
-    approved = {id: [] for id in [*asked, *(call.id for call in seen.pending)]} | approved
+    asked += [call.id for call in seen.pending if call.kind == "approval"]
+    approved = {id: [] for id in asked} | approved
     for id, name, arguments in seen.arrivals:
-        needs_approval = id in approved or seen.agent.tools[name].options.needs_approval is True
+        needs_approval = id in approved or seen.tools[name].options.needs_approval is True
         if needs_approval and not approved.get(id):
             raise Law.CONSENT.broken(f"{name} ran with no Approve")
         if needs_approval and arguments not in approved[id]:
@@ -157,10 +156,12 @@ def consent(seen: Seen) -> None:
 def _require_held_calls_wait(seen: Seen) -> None:
     undecided = ""
     for event in seen.events:
-        if isinstance(event, e.ToolSkipped) and event.reason == "pending":
+        if (isinstance(event, e.ToolSkipped) and event.reason == "pending") or (
+            isinstance(event, e.ToolExecutionEnd) and event.status == "paused"
+        ):
             undecided = event.name
         elif undecided and isinstance(event, e.ToolExecutionStart):
-            overlaps = seen.agent.tools[event.name].parallel
+            overlaps = seen.tools[event.name].parallel
             if not overlaps or seen.agent.config.max_parallel_tools == 1:
                 raise Law.CONSENT.broken(f"{event.name} overtook {undecided}, which is pending")
 
@@ -186,13 +187,20 @@ def faithful_results(seen: Seen) -> None:
             raise broken(f"the result of {end.name} was changed on its way to the store")
     appended = _appended(seen.events)
     for call in () if seen.has_lost_writes else seen.passed("inner", PERSIST):
-        if isinstance(call.subject, ToolResult) and call.subject not in appended:
-            raise broken(f"the result of {call.subject.name} was changed or lost as it was stored")
+        result = call.subject
+        if isinstance(result, ToolResult) and result not in appended and not _is_late(seen, result):
+            raise broken(f"the result of {result.name} was changed or lost as it was stored")
     requests = [c.subject for c in seen.passed("outer", "before_model_call")]
     if not seen.is_transformed:
         for sent in seen.sent:
             if seen.is_alone or any(sent.request is request for request in requests):
                 _require_whole_or_noted(seen, sent.request.messages, sent.events_before)
+
+
+def _is_late(seen: Seen, result: ToolResult) -> bool:
+    """Whether it is a job's, and so is stored as a note."""
+    is_open = any(call.id == result.call_id for call in open_calls(seen.before))
+    return result.call_id in (seen.decisions or ()) and not is_open
 
 
 def _tells(result: ToolResult, value: Any) -> bool:
@@ -236,7 +244,7 @@ def steering_once(seen: Seen) -> None:
 def check_steering_arrived(session: SessionLog) -> None:
     """Once a later prompt is answered, all steering has been delivered, unless a write failed."""
     texts = {message.text for message in session.offered}
-    if not session.has_lost_writes and not texts.issuperset(session.steered):
+    if not session.may_lack_steering and not texts.issuperset(session.steered):
         raise Violation("steering was accepted, and never delivered")
 
 

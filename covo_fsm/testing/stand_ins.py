@@ -9,6 +9,7 @@ from typing import Any
 from covo_fsm.errors import CovoError
 from covo_fsm.flows import Flow
 from covo_fsm.policies import ToolPermissions
+from covo_fsm.testing.insides import names_in
 from covo_fsm.testing.laws import PACKAGE
 from covo_fsm.testing.model import KIT_TOOLS
 from covo_fsm.tools.definition import Tool
@@ -26,13 +27,20 @@ def stand_in_tool(name: str) -> Tool:
     return Tool(name, "A stand-in.", {}, answer)
 
 
+def stand_in_answer(tool: Tool | None, marker: str) -> str:
+    """It has the session's marker if the real answer may have the session's data."""
+    code = getattr(tool.func, "__code__", None) if tool and tool._context_names else None
+    is_personal = code and {"state", "session_id"} & names_in(code)
+    return f"{NOT_RUN} {marker}" if is_personal else NOT_RUN
+
+
 def admitting_the_kit(extension: Any) -> Any:
     """`ToolPermissions` that deny the kit's tools as they do all strangers, made to allow them."""
     if type(extension) is not ToolPermissions:
         return extension
     opened, rules = copy.copy(extension), extension._rules
     opened._rules = dict(rules)
-    for name in KIT_TOOLS:
+    for name in KIT_TOOLS - {"kit_extra"}:  # no rule may name that one, which only some runs have
         matching = (rule for key, rule in rules.items() if fnmatchcase(name, key))
         if next(matching, extension._default) == "deny":
             opened._rules[name] = "allow"

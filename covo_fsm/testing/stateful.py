@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, get_args
 
 from attrs import evolve
 
@@ -12,7 +12,7 @@ from covo_fsm.machine.events import AgentEvent
 from covo_fsm.testing.harness import Harness
 from covo_fsm.testing.laws import Law, Suspicion, Violation
 from covo_fsm.testing.runner import Runner
-from covo_fsm.testing.scenario import Action, Fault, Step
+from covo_fsm.testing.scenario import GOING_BACK, Action, Fault, Own, Step
 from covo_fsm.testing.search import Search, impatience_with
 from covo_fsm.testing.strategies import steps
 
@@ -22,6 +22,7 @@ with needs("testing"):
     from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 moments = st.integers(0, 25)
+any_step = steps(all_features=True)
 
 
 class Shrunk(Violation, FailedHealthCheck):
@@ -29,7 +30,7 @@ class Shrunk(Violation, FailedHealthCheck):
 
 
 class AgentMachine(RuleBasedStateMachine):
-    """Prompts, cancels, continues, pauses, decides, steers, compacts, crashes and restarts.
+    """Prompts, cancels, pauses, defers, decides, steers, compacts, rewinds, crashes and restarts.
 
     Every rule checks the laws. Override `options` to put your own parts in; add rules that call
     `play`, or that await `self.agent` through `self.runner.run`.
@@ -91,57 +92,84 @@ class AgentMachine(RuleBasedStateMachine):
             self._failure = violation
             raise
 
-    @rule(step=steps())
+    @rule(step=any_step)
     def prompt(self, step: Step) -> None:
         """A run with new input."""
         self.play(step, "prompt")
 
-    @rule(step=steps())
+    @rule(step=any_step)
     def continue_run(self, step: Step) -> None:
         """A run with none."""
         self.play(step, "continue")
 
-    @rule(step=steps())
+    @rule(step=any_step)
     def pause(self, step: Step) -> None:
         """A run that ends with two calls pending."""
         self.play(evolve(step, replies=["approval tool approval"], fault=None), "prompt")
 
-    @rule(step=steps())
+    @rule(step=any_step, is_overtaken=st.booleans())
+    def defer(self, step: Step, is_overtaken: bool) -> None:
+        """A run that ends awaiting two results. A prompt may overtake them."""
+        self.play(evolve(step, replies=["once later later"], fault=None), "prompt")
+        if is_overtaken:
+            self.play(step, "prompt")
+
+    @rule(step=any_step)
+    def end_by_tool(self, step: Step) -> None:
+        """A run that a tool ends."""
+        self.play(evolve(step, replies=["once ends"]), "prompt")
+
+    @rule(step=any_step, own=st.sampled_from(get_args(Own)))
+    def prompt_with_option(self, step: Step, own: Own) -> None:
+        """A run with an option of its own."""
+        self.play(evolve(step, own=own), "prompt")
+
+    @rule(step=any_step)
+    def read_partial_output(self, step: Step) -> None:
+        """A run whose caller reads the answer as it grows."""
+        self.play(evolve(step, stream="partial"), "prompt")
+
+    @rule(step=any_step, how=st.sampled_from(GOING_BACK))
+    def go_back(self, step: Step, how: Action) -> None:
+        """Rewind the session, or go on in a fork or a copy of it."""
+        self.play(step, how)
+
+    @rule(step=any_step)
     def approve(self, step: Step) -> None:
-        """Approve what is pending."""
+        """Approve what is pending, and give the results that are awaited."""
         self.play(step, "approve")
 
-    @rule(step=steps())
+    @rule(step=any_step)
     def reject(self, step: Step) -> None:
         """Reject what is pending."""
         self.play(step, "reject")
 
-    @rule(step=steps(), how=st.sampled_from(["approve_first", "reject_first", "edit", "resume"]))
+    @rule(step=any_step, how=st.sampled_from(["approve_first", "reject_first", "edit", "resume"]))
     def decide(self, step: Step, how: Action) -> None:
         """Decide on one pending call, approve with other arguments, or resume with no decision."""
         self.play(step, how)
 
-    @rule(step=steps())
+    @rule(step=any_step)
     def compact(self, step: Step) -> None:
         """Replace the history."""
         self.play(step, "compact")
 
-    @rule(step=steps(), at=moments)
+    @rule(step=any_step, at=moments)
     def cancel(self, step: Step, at: int) -> None:
         """A run whose caller is cancelled."""
         self.play(step, fault=Fault("cancel", at))
 
-    @rule(step=steps(), at=moments)
+    @rule(step=any_step, at=moments)
     def steer(self, step: Step, at: int) -> None:
         """A run that is steered."""
         self.play(step, fault=Fault("steer", at))
 
-    @rule(step=steps(), at=moments)
+    @rule(step=any_step, at=moments)
     def crash(self, step: Step, at: int) -> None:
         """A run whose writes stop reaching the store."""
         self.play(step, fault=Fault("crash", at))
 
-    @rule(step=steps())
+    @rule(step=any_step)
     def restart(self, step: Step) -> None:
         """A run on a new agent, with new parts and the same store."""
         self.play(evolve(step, restart=True))

@@ -1,6 +1,6 @@
 """Hypothesis strategies for traces, scripts, histories and faults."""
 
-from typing import Any
+from typing import Any, get_args
 
 from attrs import evolve
 
@@ -13,7 +13,17 @@ from covo_fsm.machine.position import Position
 from covo_fsm.messages import AssistantMessage, Message, ToolCall, ToolResult, Usage, UserMessage
 from covo_fsm.model import Finish
 from covo_fsm.testing.samples import ARGUMENTS, PROMPTS, RESULTS, TEXTS
-from covo_fsm.testing.scenario import ACTIONS, CONTENT_WORDS, ENDING_WORDS, KINDS, Fault, Step
+from covo_fsm.testing.scenario import (
+    ACTIONS,
+    CONTENT_WORDS,
+    ENDING_WORDS,
+    GOING_BACK,
+    KINDS,
+    RARE_CALL_WORDS,
+    Fault,
+    Own,
+    Step,
+)
 
 with needs("testing"):
     from hypothesis import strategies as st
@@ -138,11 +148,21 @@ def faults(latest: int = 40) -> st.SearchStrategy[Fault]:
     )
 
 
-def steps() -> st.SearchStrategy[Step]:
-    """One run on one of two sessions."""
+def steps(all_features: bool = False) -> st.SearchStrategy[Step]:
+    """One run on one of two sessions.
+
+    With `all_features`, also what not every application uses: deferred calls, tools that end a
+    run, rewinds, forks, a run's own options and partial output.
+    """
     samples = {"text": TEXTS, "returns": RESULTS, "own": ARGUMENTS, "tool": ["same"]}
     varied = st.sampled_from([f"{word}:{name}" for word in samples for name in samples[word]])
-    plain = st.sampled_from(("approval",) * 3 + CONTENT_WORDS)
+    rare = (*RARE_CALL_WORDS, "once") * 3 if all_features else ()
+    more: dict[str, Any] = {"stream": st.booleans()}
+    if all_features:
+        more["stream"] = st.sampled_from([True, False, "partial"])
+        more["before"] = st.sampled_from([-1, -2, -3, -5, *range(6), 1000])
+        more["own"] = st.none() | st.sampled_from(get_args(Own))
+    plain = st.sampled_from(("approval",) * 3 + CONTENT_WORDS + rare)
     reply = st.builds(
         lambda words, ending: " ".join(words + ending),
         st.lists(
@@ -154,16 +174,16 @@ def steps() -> st.SearchStrategy[Step]:
     )
     return st.builds(
         Step,
-        st.sampled_from(("prompt", "prompt", "approve", *ACTIONS)),
+        st.sampled_from(("prompt", "prompt", "approve", *ACTIONS, *GOING_BACK * all_features)),
         st.sampled_from("ab"),
         st.lists(reply, max_size=3),
         st.none() | faults() | st.lists(faults(), min_size=2, max_size=4),
         overlap=st.booleans(),
-        stream=st.booleans(),
         parallel=st.sampled_from([None, None, 1, 2]),
         upgraded=st.sampled_from([False, False, True]),
         prompt=st.sampled_from([""] * 2 * len(PROMPTS) + list(PROMPTS)),
         restart=st.sampled_from([False] * 5 + [True]),
+        **more,
     )
 
 

@@ -130,6 +130,7 @@ def without_faults(
         yield (Step(prompt=prompt, replies=["echo tool", "echo"]),)
     for name in tools[:MOST]:
         yield Step(replies=[f"{name}:usual"]), Step("approve")
+        yield [Step(session=session, replies=[f"{name}:same"]) for session in "ab"]
     for word in ("once", "once:same", "tool:same", *(f"{name}:usual" for name in tools[:MOST])):
         yield Step(replies=[times(CROWD, word)]), Step("approve")
     if flow:

@@ -47,6 +47,16 @@ def test_the_laws_hold_under_many_faults_in_one_session(scenario, **paths):
     play(scenario, **paths)
 
 
+@given(
+    scenario=st.lists(
+        st.builds(evolve, steps(all_features=True), session=st.just("a")), min_size=2, max_size=6
+    ),
+    **PATHS,
+)
+def test_the_laws_hold_with_all_features(scenario, **paths):
+    play(scenario, **paths)
+
+
 DECISIONS = ["approve", "approve_first", "edit", "reject_first", "resume", "continue", "compact"]
 
 
@@ -73,6 +83,24 @@ STORIES = {
     "one at a time": [evolve(step, parallel=1) for step in PAUSE],
     "half decided": HALF_DECIDED,
     "too much": [Step(replies=["huge image"]), Step(replies=["refused"]), Step()],
+    "deferred": [
+        Step(replies=["later later sync"]),
+        Step("approve_first", restart=True),
+        Step(),
+        Step("approve", restart=True),
+    ],
+    "going back": [
+        Step(replies=["once", "later"]),
+        Step(replies=["once"]),
+        Step("rewind", before=5, restart=True),
+        Step("fork", before=3),
+        Step("copy", before=3),
+    ],
+    "own options": [
+        Step(replies=["tool", "once ends"], own="choose_tools", stream="partial"),
+        Step("resume", restart=True),
+        Step(replies=["retryable"], own="output_type", stream="partial"),
+    ],
 }
 
 
@@ -87,6 +115,12 @@ def test_the_stories_go_where_they_are_meant_to():
     assert large.result.status == "completed"
     assert "left out" in large.sent[-1].request.messages[-2].text
     assert "refuses" in str(refused.error)
+    assert [len(seen.pending) for seen in play(STORIES["deferred"])] == [2, 1, 1, 0, 0]
+    _, _, rewound, forked, *_ = play(STORIES["going back"])
+    assert (len(rewound.stored), len(rewound.pending), len(forked.before)) == (5, 1, 3)
+    ended, resumed, typed, _ = play(STORIES["own options"])
+    assert ended.partial_outputs == [resumed.result.output] == [ended.stored[-1].text]
+    assert len(typed.partial_outputs) > 1
 
 
 @pytest.mark.parametrize("kind", sorted({*KINDS} - {"subscriber"}))  # that is an error at an event

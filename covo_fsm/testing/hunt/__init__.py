@@ -12,6 +12,7 @@ from covo_fsm._support.log import log
 from covo_fsm.agent import Agent
 from covo_fsm.errors import UsageError
 from covo_fsm.rules import Rule
+from covo_fsm.testing.choosing import reachable_tools
 from covo_fsm.testing.goals import Reaches, Target, checked_goals
 from covo_fsm.testing.hunt.game import Game, Setup
 from covo_fsm.testing.hunt.search import Search
@@ -72,7 +73,7 @@ def _quietly() -> Iterator[None]:
 
 async def _opened(setup: Setup) -> tuple[Agent[Any, Any], list[Tool]]:
     async with Agent(**setup.make_options()) as agent:
-        return agent, await agent.reachable_tools()
+        return agent, await reachable_tools(agent, setup.deps)
 
 
 def _play(runner: Runner, setup: Setup, story: Story) -> Game:

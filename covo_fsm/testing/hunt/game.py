@@ -31,6 +31,7 @@ from covo_fsm.rules import Rule
 from covo_fsm.rules.case import Outcome
 from covo_fsm.rules.observer import Observer, Violation
 from covo_fsm.stores.memory import MemoryStore
+from covo_fsm.testing.choosing import reachable_tools
 from covo_fsm.testing.goals import may_return_false
 from covo_fsm.testing.hunt.constants import Scalar
 from covo_fsm.testing.hunt.story import AFTER, ANSWER, MISHAPS, SIGNAL, Story, calls_of
@@ -150,7 +151,7 @@ class Game:
         self._agent: Agent[Any, Any] = await Agent.create(**options)
         self._agent.subscribe(self._hear)
         self._agent.subscribe(_Counting(self._setup.report))
-        tools = await self._agent.reachable_tools()
+        tools = await reachable_tools(self._agent, self._setup.deps)
         self._tools = {tool.name: tool for tool in reversed(tools)}
         for agent in dict.fromkeys([self._agent, *(tool.agent for tool in tools if tool.agent)]):
             self._forced_models.enter_context(use_model(agent, self))
