@@ -8,6 +8,7 @@ from covo_fsm._support.callbacks import awaited
 from covo_fsm.agent import Agent
 from covo_fsm.hooks.contexts import RunContext
 from covo_fsm.model import Provider
+from covo_fsm.runtime.governor import with_subagents
 from covo_fsm.runtime.run import Run
 from covo_fsm.sessions.session import Session
 from covo_fsm.testing.switches import use_model
@@ -47,15 +48,33 @@ def tools_of_turn(context: RunContext[Any]) -> Tools:
     return cast(Run, context._host).config.tools
 
 
-class LendsModel:
-    """A hook that gives sub-agents, at any depth, this model until `until` closes."""
+class SubAgents:
+    """A hook that gives sub-agents, at any depth, the kit's model.
 
-    def __init__(self, model: Provider, until: ExitStack) -> None:
+    Attributes:
+        to_dispose: Those whose extensions were not open. No caller closes them, so the kit does.
+    """
+
+    def __init__(self, model: Provider) -> None:
+        self.to_dispose: list[Agent[Any, Any]] = []
         self._model = model
-        self._until = until
+        self._lent = ExitStack()
 
     def before_turn(self, context: RunContext[Any]) -> None:
-        for agent in tools_of_turn(context).agents:
+        if agents := tools_of_turn(context).agents:
             context.pass_down(hook=self)
+            self.take(agents)
+
+    def take(self, agents: Sequence[Any]) -> None:
+        """Lend the model to these, and to those below them."""
+        for agent in with_subagents(agents):
             if agent.forced_model is not self._model:
-                self._until.enter_context(use_model(agent, self._model))
+                self._lent.enter_context(use_model(agent, self._model))
+                self.to_dispose += [agent] if agent.extensions and not agent._opener.opened else []
+
+    async def give_back(self) -> None:
+        """Leave them as they were. They are not closed, since a factory may give them again."""
+        with self._lent:
+            while self.to_dispose:
+                for error in await self.to_dispose.pop()._opener.close():
+                    raise error

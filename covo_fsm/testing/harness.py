@@ -16,7 +16,7 @@ from covo_fsm.machine.events import AgentEvent, ToolSkipped
 from covo_fsm.stores.memory import MemoryStore
 from covo_fsm.testing import session_laws
 from covo_fsm.testing.caller import call_agent
-from covo_fsm.testing.choosing import LendsModel, first_choice, joined
+from covo_fsm.testing.choosing import SubAgents, first_choice, joined
 from covo_fsm.testing.crashing import Crashed, CrashingStore
 from covo_fsm.testing.faults import PLAYING, Injected, Playing
 from covo_fsm.testing.gauges import Gauges, left_in
@@ -117,7 +117,7 @@ class Harness:
         self._has_jumped = False  # to a stage, past the steps that would have led there
         self._stops: list[BaseException] = []  # what `context.stop` was given
         self._is_open = False
-        self._lent = ExitStack()  # the kit's model, to sub-agents
+        self._subagents = SubAgents(self._model)
         self._processes: list[subprocess.Popen[Any]] = []
 
     async def open(self) -> None:
@@ -132,7 +132,7 @@ class Harness:
         changes = self.probes.around(options)
         changes |= {"store": self._store, "tools": self._tools(upgraded=False)}
         if not self.is_alone:
-            changes["hooks"].insert(0, LendsModel(self._model, self._lent))
+            changes["hooks"].insert(0, self._subagents)
         try:
             self.agent = Agent(self._model, **{**options, **changes})
         except errors.UsageError as error:
@@ -146,11 +146,15 @@ class Harness:
 
         async def opening() -> None:
             OPENING.set(True)
-            await self.agent.__aenter__()
+            self._subagents.take(self.agent.tools.agents)
+            try:
+                await self.agent.__aenter__()
+            except BaseException:
+                await self._subagents.give_back()
+                raise
 
         with ExitStack() as files:
             files.enter_context(forbid_model_requests())
-            files.callback(self._lent.close)
             if self._can_dispose:
                 files.enter_context(noting_processes(self._processes))
             if options.keys() == {"extensions"}:
@@ -190,7 +194,10 @@ class Harness:
                     PLAYING.pop(session.id, None)
                     await self.agent.delete_session(session.id)
             finally:
-                await self.agent.aclose()
+                try:
+                    await self.agent.aclose()
+                finally:
+                    await self._subagents.give_back()
 
         self._is_open, was_open = False, self._is_open
         with self._files:
@@ -247,7 +254,7 @@ class Harness:
             self._require_expected(error)
         if waiting:
             raise stuck("a run", self.timeout)
-        if not self._can_dispose:
+        if not (self._can_dispose or self._subagents.to_dispose):
             await check_tasks("after its run has ended", running_loop().background)
 
     def _require_expected(self, error: BaseException) -> None:

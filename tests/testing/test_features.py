@@ -18,6 +18,7 @@ from covo_fsm.testing import AgentMachine, Step, check_agent
 from covo_fsm.tools.partial import PartialOutput
 from tests.providers import mocks
 from tests.support import add
+from tests.testing.correct import DrainsAQueue
 
 
 async def job_is_forgotten(run, recorder, call_id, abandon=left_open.abandon):
@@ -151,7 +152,7 @@ def test_a_job_that_a_prompt_has_overtaken_gets_its_result():
 @pytest.mark.parametrize("is_chosen", [False, True])
 def test_a_sub_agent_gets_the_kits_model_and_then_its_own_again(is_chosen):
     model = mocks.Mock()
-    expert = Agent(model.model())
+    expert = Agent(model.model(), extensions=[DrainsAQueue()])
     tools = [expert.as_tool("expert", "Ask the expert.")]
     story = [Step(replies=["expert"]), Step(replies=["expert"], restart=True)]
     report = check_agent(
