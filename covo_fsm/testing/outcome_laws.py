@@ -59,8 +59,9 @@ def partial_outputs(seen: Seen) -> None:
 
 def results_arrive_once(seen: Seen) -> None:
     """A deferred call is awaited until its result is taken, and that is stored just once."""
-    session, decisions = seen.session, seen.decisions or {}
+    session = seen.session
     awaited = {call.id for call in seen.pending_before if call.kind == "result"}
+    decisions = {id: each for id, each in (seen.decisions or {}).items() if id in awaited}
     ends = seen.of_type(e.ToolExecutionEnd)
     awaited |= {end.call_id for end in ends if (end.name, end.status) == ("kit_later", "paused")}
     for id in awaited:
