@@ -210,7 +210,13 @@ class Execution:
                 raise UsageError("pass call_next the context that the middleware was given")
             if threading.get_ident() == loop_thread:
                 return inward()
-            return asyncio.run_coroutine_threadsafe(inward(), loop).result()
+            inside = asyncio.run_coroutine_threadsafe(inward(), loop)
+            try:
+                return inside.result()
+            except Exception:  # to a thread, a cancellation would pass for the tool's failure
+                if inside.cancelled():
+                    raise asyncio.CancelledError from None
+                raise
 
         call = partial(middleware, self._context, call_next)
         try:

@@ -351,6 +351,15 @@ async def test_async_middleware_that_forgets_to_await_is_no_success():
     assert result.text == "3"
 
 
+async def test_a_cancellation_passes_through_sync_middleware():
+    async def gone():
+        raise asyncio.CancelledError
+
+    agent = calling(call("gone"), tools=[gone], middleware=[lambda _, call_next: call_next()])
+    with pytest.raises(asyncio.CancelledError):
+        await agent.run("Go.")
+
+
 async def test_a_tool_does_not_outlive_the_async_middleware_that_started_it():
     started, tasks = asyncio.Event(), []
 
