@@ -17,6 +17,16 @@ from covo_fsm.rules import always, at_most, only
 from tests.testing.field import Extension, Hooked, Middleware, pay, verify
 
 
+class RemembersTheLatestRuns:
+    def __init__(self):
+        self.endings = {}
+
+    def after_any_run(self, context):
+        self.endings[context.run_id] = context.status
+        if len(self.endings) > 10_000:
+            del self.endings[next(iter(self.endings))]
+
+
 class UploadsInTheBackground(Hooked):
     def init(self, agent):
         self.tasks = set()
