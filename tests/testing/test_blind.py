@@ -1,5 +1,8 @@
 """The kit's score, at default settings, on a model-written set of components."""
 
+import gc
+import threading
+
 import pytest
 
 from covo_fsm import testing
@@ -14,6 +17,16 @@ KNOWN_MISSES = {
 }
 
 
+@pytest.fixture
+def cleared_up():
+    """What a faulty component leaks must be collected in its own test, where it may warn."""
+    yield
+    for thread in threading.enumerate():
+        if "waitpid" in thread.name:
+            thread.join()
+    gc.collect()
+
+
 def check(kind, factory, _):
     return getattr(testing, f"check_{kind}")(factory)
 
@@ -24,8 +37,10 @@ def marks(name):
     )
 
 
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("name", [pytest.param(name, marks=marks(name)) for name in FAULTY])
-def test_a_faulty_component_is_caught(name):
+def test_a_faulty_component_is_caught(name, cleared_up):
     with pytest.raises(AssertionError, match=r"^With (?!covo-fsm itself)"):
         check(*FAULTY[name])
 
