@@ -71,6 +71,12 @@ class Database:
             return not is_busy
         return True
 
+    def rewrite(self) -> None:
+        """Build the file anew. SQLite leaves stray copies of rows that it moves between pages."""
+        with self.transaction(write=False) as connection:
+            connection.execute("COMMIT")
+            connection.execute("VACUUM")
+
     def close(self) -> None:
         """Close the connection. The next transaction opens it again."""
         _close(self._lock, self._open)
