@@ -13,10 +13,11 @@ from covo_fsm.errors import CovoError, UsageError
 
 COMMANDS = {
     "run": "run an agent on a prompt, and print its events",
+    "resume": "list what a paused session waits for, or decide on it and go on",
     "check": "check a trace of events against the table, and against rules",
     "demo": "run a small flow that refuses an illegal call",
     "diagram": "draw an agent's flow and rules, the engine's loop, or a trace",
-    "traces": "list, show, export and prune recorded runs",
+    "traces": "list, show, export, replay and erase recorded runs",
 }
 
 

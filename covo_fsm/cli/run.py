@@ -16,6 +16,7 @@ from covo_fsm.cli.tree import TreePrinter, waiting
 from covo_fsm.errors import CovoError
 from covo_fsm.machine.event_json import to_json
 from covo_fsm.machine.events import AgentEvent, MessageEnd
+from covo_fsm.result import Decision
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -48,8 +49,14 @@ class _SafeFormatter(logging.Formatter):
         return printable(super().format(record), keep="\n")  # a traceback may quote the model
 
 
-def print_run(agent: Agent[Any, Any], prompt: str, format: str, session_id: str | None) -> int:
-    """Run an agent, print its events as they come, and return the exit code."""
+def print_run(
+    agent: Agent[Any, Any],
+    prompt: str | None,
+    format: str,
+    session_id: str | None,
+    decisions: dict[str, Decision] | None = None,
+) -> int:
+    """Run or resume an agent, print its events as they come, and return the exit code."""
     out = sys.stdout
     tree = TreePrinter(out)
     errors = logging.StreamHandler()
@@ -74,7 +81,10 @@ def print_run(agent: Agent[Any, Any], prompt: str, format: str, session_id: str 
     async def run() -> int:
         async with agent:
             agent.subscribe(show)  # unlike a stream's reader, it sees the end after Ctrl-C
-            result = await agent.run(prompt, session_id=session_id)
+            if prompt is None:
+                result = await agent.resume(session_id or "", decisions)
+            else:
+                result = await agent.run(prompt, session_id=session_id)
         for call in result.pending:
             print(printable(waiting(call)), file=sys.stderr)
         return 3 if result.status == "paused" else 0
