@@ -8,6 +8,7 @@ from typing import Any, get_args
 
 from covo_fsm.agent import Agent
 from covo_fsm.cli.loading import load_agent
+from covo_fsm.cli.recordings import Recording
 from covo_fsm.diagrams.diagram import (
     Diagram,
     Format,
@@ -28,7 +29,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="the agent's flow and rules, if it has any; or the engine's loop, with its hooks",
     )
     add("--agent", metavar="MODULE:NAME", help="open this agent, and draw it")
-    add("--trace", metavar="FILE", help="mark the path that these JSON Lines events took")
+    add(
+        "--trace",
+        metavar="FILE",
+        help="mark the path that these runs took: JSON Lines, or a database",
+    )
+    add("--session", metavar="ID", help='only this session of a trace database, or "last"')
     add("--sequence", action="store_true", help="draw the trace as a sequence diagram")
     target = parser.add_mutually_exclusive_group().add_argument
     target("-o", "--output", metavar="FILE", help="write this file, and print nothing")
@@ -45,6 +51,8 @@ def main(options: argparse.Namespace) -> int:
         raise UsageError("--block needs --inject")
     if options.sequence and options.trace is None:
         raise UsageError("--sequence needs --trace")
+    if options.session is not None and options.trace is None:
+        raise UsageError("--session needs --trace")
     if options.view == "flow" and (options.agent is None or options.sequence):
         raise UsageError("--view flow needs --agent, and takes no --sequence")
     if options.format == "png" and path is None and sys.stdout.isatty():
@@ -67,11 +75,15 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _draw(options: argparse.Namespace, agent: Agent[Any, Any] | None) -> Diagram:
+    trace = options.trace
+    if trace is not None:
+        recording = Recording(trace, session_id=options.session)
+        trace = (event for _, event in recording) if recording.is_database else trace
     if options.sequence:
-        return sequence_diagram(options.trace, view=options.view or "compact", agent=agent)
+        return sequence_diagram(trace, view=options.view or "compact", agent=agent)
     if agent and (options.view == "flow" or (options.view is None and _has_flow_or_rules(agent))):
-        return flow_diagram(agent, trace=options.trace)
-    return state_diagram(agent, trace=options.trace, view=options.view or "compact")
+        return flow_diagram(agent, trace=trace)
+    return state_diagram(agent, trace=trace, view=options.view or "compact")
 
 
 def _has_flow_or_rules(agent: Agent[Any, Any]) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+from covo_fsm.errors import StoreError, UsageError
 from covo_fsm.machine.events import AgentEvent
 from covo_fsm.machine.follow import read_trace
 
@@ -14,19 +15,28 @@ class Recording:
 
     Args:
         on_new_session: Each is called with the id of a session that begins, if the file shows that.
+        session_id: The one session of a database to read.
 
     Attributes:
         line: That of the latest event.
     """
 
-    def __init__(self, file: str, on_new_session: Iterable[Callable[[str], None]] = ()) -> None:
+    def __init__(
+        self,
+        file: str,
+        on_new_session: Iterable[Callable[[str], None]] = (),
+        session_id: str | None = None,
+    ) -> None:
         self.line = 0
         self.is_database = False
         self._file = file
+        self._session_id = session_id
         self._on_new_session = on_new_session
         if Path(file).is_file():  # and no pipe, which can be read only once
             with open(file, "rb") as start:
                 self.is_database = start.read(len(SQLITE)) == SQLITE
+        if session_id is not None and not self.is_database:
+            raise UsageError(f"--session needs a trace database, and {file} is none")
 
     def __iter__(self) -> Iterator[tuple[int, AgentEvent]]:
         events = enumerate(self._stored(), 1) if self.is_database else read_trace(self._file)
@@ -36,9 +46,12 @@ class Recording:
     def _stored(self) -> Iterator[AgentEvent]:
         from covo_fsm.tracing import Traces
 
-        with Traces(self._file) as traces:
-            for run, event in traces.events():
-                is_first = event is run.events[0] and getattr(event, "entry", "") == "prompt"
-                for begin in self._on_new_session if is_first and not run.history else ():
-                    begin(event.session_id or "")
-                yield event
+        try:
+            with Traces(self._file) as traces:
+                for run, event in traces.events(self._session_id):
+                    is_new = event is run.start and event.entry == "prompt" and not run.history
+                    for begin in self._on_new_session if is_new else ():
+                        begin(event.session_id or "")
+                    yield event
+        except StoreError as error:  # the file is what the user gave
+            raise UsageError(str(error)) from None

@@ -1,19 +1,26 @@
-"""`covo-fsm traces list | show | stats | export | html | prune`."""
+"""`covo-fsm traces ACTION`."""
 
 import argparse
+import asyncio
 import os
 import re
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import redirect_stdout
+from io import StringIO
 from typing import Any, get_args
 
 from covo_fsm._support.json import dumps
 from covo_fsm._support.terminal import printable
+from covo_fsm.agent import Agent
+from covo_fsm.cli.loading import load_agent
 from covo_fsm.cli.tree import TreePrinter
-from covo_fsm.errors import StoreError, UsageError
+from covo_fsm.errors import CovoError, StoreError, UsageError
 from covo_fsm.result import Status
-from covo_fsm.tracing.reader import Traces
+from covo_fsm.tracing import RecordedRun, Replay, Traces, replay
+from covo_fsm.tracing.recorded_run import export
 from covo_fsm.tracing.tables import DEFAULT_PATH, UNFINISHED
 
 SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -23,13 +30,17 @@ SHORT_ID, LONGEST_CELL = 12, 48
 def configure(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(required=True, metavar="ACTION")
     made = {}
-    for action in (_list, _show, _stats, _export, _html, _prune):
+    for action in (_list, _show, _stats, _export, _html, _replay, _prune, _delete):
         name, summary = action.__name__.lstrip("_"), action.__doc__
         made[name] = each = actions.add_parser(name, help=summary, description=summary)
         each.set_defaults(action=action)
         each.add_argument("--db", metavar="FILE", default=DEFAULT_PATH, help="default: %(default)s")
-        if name in ("show", "export", "html"):
-            each.add_argument("run", metavar="RUN", help="a run's id, or the start of it")
+        if name == "replay":
+            each.add_argument("agent", metavar="MODULE:AGENT", help="such as app:agent")
+        if name in ("show", "export", "html", "replay"):
+            about = 'a run\'s id, the start of it, or "last"'
+            each.add_argument("run", metavar="RUN", nargs="?", help=about)
+            each.add_argument("--session", metavar="ID", help='in place of RUN; an id, or "last"')
         if name in ("export", "html"):
             each.add_argument("file", metavar="FILE", nargs="?", help="default: standard output")
         if name in ("list", "stats"):
@@ -37,6 +48,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     made["list"].add_argument("--limit", type=int, default=20, help="default: %(default)s")
     made["list"].add_argument("--session", metavar="ID")
     made["list"].add_argument("--status", choices=[*get_args(Status), UNFINISHED])
+    add = made["replay"].add_argument
+    add("--run-tool", metavar="NAME", action="append", default=[], help="really run this tool")
+    add("--ignore-requests", action="store_true", help="do not compare what the model is sent")
+    made["delete"].add_argument("--session", metavar="ID", required=True)
     made["prune"].add_argument("--older-than", metavar="AGE", help="such as 90s, 15m, 12h or 30d")
     made["prune"].add_argument("--keep", metavar="N", type=int, default=0, help="the newest N stay")
 
@@ -48,6 +63,16 @@ def main(options: argparse.Namespace) -> int:
     except StoreError as error:  # the file is what the user gave
         raise UsageError(str(error)) from None
     return 0
+
+
+def _chosen(traces: Traces, options: argparse.Namespace) -> list[RecordedRun]:
+    if options.session is not None and getattr(options, "file", "") is None:
+        options.run, options.file = None, options.run  # with no RUN, FILE comes first
+    if (options.run is None) == (options.session is None):
+        raise UsageError('give either a RUN or --session ID; both take "last"')
+    if options.session is None:
+        return [traces.load(options.run)]
+    return traces.load_session(options.session)
 
 
 def _list(traces: Traces, options: argparse.Namespace) -> None:
@@ -75,14 +100,30 @@ def _list(traces: Traces, options: argparse.Namespace) -> None:
 
 
 def _show(traces: Traces, options: argparse.Namespace) -> None:
-    """print a run's events as a tree"""
-    run = traces.load(options.run)
-    _print([f"run {run.run_id}"])
-    printer = TreePrinter(sys.stdout)
+    """print the events of a run or a session as a tree"""
+    for run in _chosen(traces, options):
+        sys.stdout.writelines(_tree(run))
+
+
+def _tree(run: RecordedRun) -> Iterator[str]:
+    """A sub-agent's run is indented under the start of its call, and any other child at the end."""
+    below = defaultdict(list)
+    for child in run.children:
+        below[child.noted(child.start).call_id].append(child)
+
+    def children(call_id: str | None) -> Iterator[str]:
+        return (f"      {line}" for child in below.pop(call_id, ()) for line in _tree(child))
+
+    yield f"run {printable(run.run_id)}\n"
+    printer = TreePrinter(out := StringIO())
     for event in run.events:
         printer(event)
+        if event.type == "tool_execution_start" or event is run.events[-1]:
+            yield from out.getvalue().splitlines(keepends=True)
+            out.truncate(out.seek(0))
+            yield from children(getattr(event, "call_id", None))
     if not run.finished:
-        _print([f"{UNFINISHED}: the run is under way, or its trace stops here"])
+        yield f"{UNFINISHED}: the run is under way, or its trace stops here\n"
 
 
 def _stats(traces: Traces, options: argparse.Namespace) -> None:
@@ -96,18 +137,39 @@ def _stats(traces: Traces, options: argparse.Namespace) -> None:
 
 
 def _export(traces: Traces, options: argparse.Namespace) -> None:
-    """write a run's events as JSON Lines"""
-    run = traces.load(options.run)
-    _write(options, (printable(line) + "\n" for line in run.lines()))
-    if not run.finished:
-        print(f"covo-fsm: the run is {UNFINISHED}, so its export has no end", file=sys.stderr)
+    """write the events of a run or a session as JSON Lines"""
+    runs = _chosen(traces, options)
+    _write(options, (printable(line) + "\n" for line in export(runs)))
+    if not all(run.finished for run in runs):
+        print(f"covo-fsm: a run is {UNFINISHED}, so its export has no end", file=sys.stderr)
 
 
 def _html(traces: Traces, options: argparse.Namespace) -> None:
-    """write a run as one self-contained page"""
+    """write a run or a session as one self-contained page"""
     from covo_fsm.tracing.page import render_page
 
-    _write(options, [render_page(traces.load(options.run).events)])
+    _write(options, [render_page(_chosen(traces, options))])
+
+
+def _replay(traces: Traces, options: argparse.Namespace) -> None:
+    """run today's agent on a recorded run or session, and print the first difference"""
+    runs, compares = _chosen(traces, options), not options.ignore_requests
+
+    async def again(agent: Agent[Any, Any]) -> Replay:
+        async with agent:
+            return await replay(runs, agent, run_tools=options.run_tool, compare_requests=compares)
+
+    with redirect_stdout(sys.stderr):
+        difference = asyncio.run(again(load_agent(options.agent))).difference
+    if difference:
+        where = f"in run {difference.recorded.run_id}, " if difference.recorded else ""
+        raise CovoError(f"{where}{difference}")
+    print(f"ok: {len(runs)} run(s) replay the same")
+
+
+def _delete(traces: Traces, options: argparse.Namespace) -> None:
+    """erase a session, with its sub-agents' runs"""
+    print(f"erased {traces.delete_session(options.session)} run(s)")
 
 
 def _prune(traces: Traces, options: argparse.Namespace) -> None:

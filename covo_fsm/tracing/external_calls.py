@@ -95,7 +95,8 @@ class TracingSession(Recorder):
             raise UsageError(f"a session id is text, not {session_id!r:.60}")
         self.within = current_run()
         self.outer = open_session()
-        self._tracer = tracer
+        self.tracer = tracer
+        self.session_id = session_id
         self._usage = Usage()
         self._lock = threading.RLock()
         self._lifecycle = Lifecycle(session_id=session_id)
@@ -125,7 +126,7 @@ class TracingSession(Recorder):
     def end(self, error: BaseException | None = None) -> None:
         """End the session, and wait until it is in the file."""
         self._close(error)
-        self._tracer.flush(self.run_id)
+        self.tracer.flush(self.run_id)
 
     def _close(self, error: BaseException | None) -> None:
         status = "completed" if error is None else status_of(error)
@@ -150,4 +151,4 @@ class TracingSession(Recorder):
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if not self.ended:
             self._close(error)
-            await self._tracer.aflush(self.run_id)
+            await self.tracer.aflush(self.run_id)

@@ -1,12 +1,12 @@
 """What the model and the tools did in a recorded run, ready to be done again."""
 
 import asyncio
-from collections import defaultdict, deque
-from collections.abc import AsyncGenerator, Iterable
+import json
+from collections import deque
+from collections.abc import AsyncGenerator
 from contextlib import suppress
-from typing import Any, NoReturn
-
-from attrs import define, field
+from copy import deepcopy
+from typing import Any, NoReturn, get_type_hints
 
 import covo_fsm as covo
 from covo_fsm._support.credentials import MASK
@@ -16,8 +16,11 @@ from covo_fsm.providers import Delta, Finish, ReplyItem, example
 from covo_fsm.tracing.external_calls import LLM_CALL, usage_in
 from covo_fsm.tracing.recorded_run import RecordedRun
 
-STOP_WAIT = 0.2  # for a stop that the new run should bring about by itself
-UNEXPECTED = (covo.call_notes.FAILED, covo.call_notes.UNREADABLE)
+PATIENCE = 0.2  # seconds to wait for what the new run should bring about by itself
+UNEXPECTED: dict[str, type[Exception]] = {
+    covo.call_notes.FAILED: RuntimeError,
+    covo.call_notes.UNREADABLE: covo.UnfaithfulResult,
+}
 
 
 def rebuilt(error: str | None, base: type[Exception], text: str | None = None) -> Any:
@@ -29,157 +32,95 @@ def rebuilt(error: str | None, base: type[Exception], text: str | None = None) -
     return known(said if text is None else text)
 
 
-def ending(run: RecordedRun) -> Exception:
+def ending(run: RecordedRun) -> Any:
     """What stopped the run."""
     end = run.events[-1]
     if not isinstance(end, covo.AgentEnd) or end.error is None:
         return covo.RunCancelled("the recording stops here")
     bases = {"cancelled": covo.RunCancelled, "denied": covo.RunDenied}
-    error: Exception = rebuilt(end.error, bases.get(end.status, Exception))
-    return error
+    return rebuilt(end.error, bases.get(end.status, Exception))
 
 
-async def _be_stopped(run: RecordedRun, wait: float = STOP_WAIT) -> NoReturn:
-    await asyncio.sleep(wait)
+async def _be_stopped(run: RecordedRun) -> NoReturn:
+    await asyncio.sleep(0 if isinstance(ending(run), covo.RunCancelled) else PATIENCE)
     if context := covo.current_run():
         context.stop(ending(run))
-        await asyncio.sleep(STOP_WAIT)
+        await asyncio.sleep(PATIENCE)
     raise ending(run)
-
-
-@define
-class _Attempt:
-    start: covo.MessageStart
-    purpose: str
-    updates: list[covo.MessageUpdate] = field(factory=list)
-    end: covo.MessageEnd | None = None
-    retried: bool = False
-
-    @property
-    def withheld(self) -> bool:
-        """Whether the reply was rejected while its text was held back, and so is not on record."""
-        return self.end is not None and self.end.status == "rejected" and not self.updates
-
-
-def _attempts_of(run: RecordedRun) -> deque[_Attempt]:
-    if not isinstance(run, RecordedRun):
-        raise covo.UsageError(
-            f"a recorded run comes from Traces.load() or RecordedRun.read(), not {run!r:.60}"
-        )
-    attempts: deque[_Attempt] = deque()
-    purpose = ""
-    for event in run.events:
-        if isinstance(event, covo.TurnStart):
-            purpose = event.turn.purpose
-        elif isinstance(event, covo.MessageStart):
-            if attempts:
-                attempts[-1].retried = event.attempt > 1
-            attempts.append(_Attempt(event, purpose))
-        elif isinstance(event, covo.MessageUpdate):
-            attempts[-1].updates.append(event)
-        elif isinstance(event, covo.MessageEnd):
-            attempts[-1].end = event
-    return attempts
 
 
 class ReplayProvider:
     """A model that gives a recorded run's replies and failures, one for each request, at once.
 
     It is for `Agent(provider)` or `use_model`, and for one run: the replies are used up. A rejected
-    reply whose text is not on record is left out.
+    reply whose text is not on record is left out, unless `withheld`: then a call stands in for it.
+
+    Attributes:
+        rejection: Of the latest reply, if it was withheld.
     """
 
-    def __init__(self, run: RecordedRun) -> None:
-        self._run = run
-        self._attempts = deque(each for each in _attempts_of(run) if not each.withheld)
+    def __init__(self, run: RecordedRun, withheld: bool = False) -> None:
+        if not isinstance(run, RecordedRun):
+            raise covo.UsageError(f"runs come from Traces.load or RecordedRun.read: {run!r:.60}")
+        self.rejection: covo.Deny | None = None
+        self._run, self._retried = run, set[int]()
+        self._attempts: deque[list[Any]] = deque()  # each has its purpose, start, updates and end
+        for event in run.events:
+            if isinstance(event, covo.TurnStart):
+                purpose = event.turn.purpose
+            elif isinstance(event, covo.MessageStart):
+                attempt = [purpose, event]
+                if event.attempt > 1 and self._attempts:
+                    self._retried.add(self._attempts[-1][-1].seq)
+            elif isinstance(event, covo.MessageUpdate):
+                attempt.append(event)
+            elif isinstance(event, covo.MessageEnd) and (
+                withheld or event.status != "rejected" or attempt[2:]
+            ):
+                self._attempts.append([*attempt, event])
 
     @property
     def name(self) -> str:
         """The name of the model that made the next attempt."""
-        return self._attempts[0].start.model if self._attempts else "replay"
+        return str(self._attempts[0][1].model) if self._attempts else "replay"
 
     def accept_search(self, *_: object) -> None:
         """Take any `WebSearch`: what it found is in the recording."""
 
     async def stream(self, request: covo.ModelRequest) -> AsyncGenerator[ReplyItem, None]:
         """Play the next attempt."""
-        if not request.purpose:
-            self._skip_asides()
-        attempt = self._take(request.purpose)
-        if attempt is None or (end := attempt.end) is None:
+        while self._attempts and self._attempts[0][0] and not request.purpose:
+            self._attempts.popleft()  # an aside that this run has not made
+        if not self._attempts or self._attempts[0][0] != request.purpose:
             raise covo.UsageError("the recording has no reply for this request")
+        _, _, *updates, end = self._attempts.popleft()
         yield end.usage
         if end.aside:
             yield Delta("text", end.aside)
         indexes: dict[str | None, int] = {}
-        for update in attempt.updates or _updates_of(end.message):
+        for update in updates:
             index = indexes.setdefault(update.call_id, len(indexes))
             text = _with_stand_ins(update, request) if update.kind == "tool_call" else update.delta
             yield Delta(update.kind, text, index, update.call_id or "", update.name or "")
         if end.status == "cancelled":
-            from_outside = isinstance(ending(self._run), covo.RunCancelled)
-            await _be_stopped(self._run, 0 if from_outside else STOP_WAIT)
+            await _be_stopped(self._run)
         if end.status == "failed":
             error = rebuilt(end.error, covo.ProviderError)
-            error.retryable, error.retry_after = attempt.retried, 0.0
+            error.retryable, error.retry_after = end.seq in self._retried, 0.0
             raise error
-        if attempt.withheld:  # a call stands in, since no check of the output looks at one
+        is_withheld = end.status == "rejected" and not updates
+        self.rejection = rebuilt(end.error, covo.Deny) if is_withheld else None
+        if is_withheld:  # no check of the output looks at a call
             yield Delta("tool_call", "{}", 0, f"withheld-{end.seq}", "withheld")
         yield Finish("pause" if end.message.unfinished else "stop", citations=end.message.citations)
 
-    def _skip_asides(self) -> None:
-        """Pass over those that this run has not made, or has made with another model."""
-        while self._attempts and self._attempts[0].purpose:
-            self._attempts.popleft()
-
-    def _take(self, purpose: str) -> _Attempt | None:
-        is_next = self._attempts and self._attempts[0].purpose == purpose
-        return self._attempts.popleft() if is_next else None
-
-
-class DirectedProvider(ReplayProvider):
-    """The model of `replay`, which rejects the withheld replies again and knows who is asking."""
-
-    def __init__(self, run: RecordedRun) -> None:
-        self._run = run
-        self._attempts = _attempts_of(run)
-        self.rejection: covo.Deny | None = None  # of the latest reply, if that was withheld
-        self._expects_request = False
-
-    def follow(self, event: covo.AgentEvent) -> None:
-        """Keep step with the new run."""
-        if isinstance(event, covo.TurnStart) and not event.turn.purpose:
-            self._skip_asides()  # now, since `name` is read before the request is made
-        elif isinstance(event, covo.MessageStart | covo.MessageEnd):
-            self._expects_request = isinstance(event, covo.MessageStart)
-
-    def _take(self, purpose: str) -> _Attempt | None:
-        if not self._expects_request:
-            raise covo.UsageError("a recording has only the loop's own requests to the model")
-        self._expects_request = False
-        attempt, self.rejection = super()._take(purpose), None
-        if attempt and attempt.end and attempt.withheld:
-            self.rejection = rebuilt(attempt.end.error, covo.Deny)
-        return attempt
-
-
-def _updates_of(message: covo.AssistantMessage) -> Iterable[covo.MessageUpdate]:
-    if message.thinking:
-        yield covo.MessageUpdate("thinking", message.thinking)
-    if message.text:
-        yield covo.MessageUpdate("text", message.text)
-    for call in message.tool_calls:
-        yield covo.MessageUpdate("tool_call", dumps(call.arguments).decode(), call.id, call.name)
-
 
 def _with_stand_ins(update: covo.MessageUpdate, request: covo.ModelRequest) -> str:
-    spec = next((tool for tool in request.tools if tool.name == update.name), None)
-    if spec is None or MASK not in update.delta:
-        return update.delta
-    try:
-        return dumps(unmasked(loads(update.delta), spec.parameters)).decode()
-    except ValueError:  # it was not JSON the first time either
-        return update.delta
+    with suppress(ValueError):  # it was not JSON the first time either
+        for tool in request.tools:
+            if tool.name == update.name and MASK in update.delta:
+                return dumps(unmasked(loads(update.delta), tool.parameters)).decode()
+    return update.delta
 
 
 def unmasked(arguments: Any, schema: Schema) -> Any:
@@ -194,77 +135,63 @@ def unmasked(arguments: Any, schema: Schema) -> Any:
     return map_leaves(arguments, schema, str, stand_in)
 
 
-def _value_of(text: str) -> Any:
+class _Fields(dict[str, Any]):
+    """Stands in for a dict, or for an object whose class is not known."""
+
+    def __getattr__(self, name: str) -> Any:
+        return self[name] if name in self else object.__getattribute__(self, name)
+
+
+def value_of(result: covo.ToolResult, tool: covo.Tool | None, is_text: bool = False) -> Any:
+    """What a tool returned, as far as its result and its return annotation tell."""
+    text = covo.call_notes.without_edit(result.text)[0]  # the engine will say that again
+    if result.attachments:
+        return [text, *result.attachments]
     with suppress(ValueError, RecursionError):
-        value = loads(text)
-        if not isinstance(value, str) and dumps(value).decode() == text:
-            return value
+        if (
+            not is_text
+            and not isinstance(data := loads(text), str)
+            and dumps(data) == text.encode()
+        ):
+            with suppress(Exception):  # no annotation, or one that has no schema
+                hint = get_type_hints(tool and tool.func)["return"]
+                if dumps(value := covo.Agent(output_type=hint).config.output_of(text)) == dumps(
+                    data
+                ):
+                    return value
+            return json.loads(text, object_hook=_Fields)
     return text
 
 
-def _ends_that_led_to_doubt(run: RecordedRun) -> Iterable[int | None]:
-    """The `seq` of each `tool_execution_end` after which the flow took its `unknown=` edge."""
-    latest = {}
-    for event in run.events:
-        if isinstance(event, covo.ToolExecutionEnd):
-            latest[event.name] = event.seq
-        elif isinstance(event, covo.StageChange) and event.cause == "unknown":
-            yield latest.get(event.trigger)
-
-
-class RecordedTools:
-    """Does for each call what its tool did: the updates, the custom events and the outcome.
-
-    With `as_data`, a result that is JSON is given as its value, which flows and rules go by.
-    """
-
-    def __init__(self, run: RecordedRun, as_data: bool) -> None:
-        self._run = run
-        self._as_data = as_data
-        # A list for each time that an id ran: it is free again once the history is replaced.
-        self._calls: dict[str, deque[list[covo.AgentEvent]]] = defaultdict(deque)
-        self._unknown = set(_ends_that_led_to_doubt(run))
-        for event in run.events:
-            if isinstance(event, covo.ToolExecutionStart):
-                self._calls[event.call_id].append([])
-            elif isinstance(event, covo.ToolExecutionUpdate | covo.ToolExecutionEnd):
-                self._calls[event.call_id][-1].append(event)
-            elif times := self._calls.get(run.emitted_by.get(event.seq, "")):
-                times[-1].append(event)
-
-    async def play(self, context: covo.ToolContext[Any]) -> Any:
-        """Return or raise what the call did."""
-        times, end = self._calls[context.call_id], None
-        for event in times.popleft() if times else ():
-            if isinstance(event, covo.ToolExecutionUpdate):
-                context.update(event.data)
-            elif isinstance(event, covo.Custom):
-                context.emit(event.name, event.data)
-                if event.name == LLM_CALL and isinstance(event.data, dict):
-                    context.add_usage(usage_in(event.data))
-            elif isinstance(event, covo.ToolExecutionEnd):
-                end = event
-        if end is not None and end.status == "paused":  # as a sub-agent does
-            raise covo.ToolPaused([covo.PendingCall(context.call_id, context.name, {}, "recorded")])
-        if end is None or end.result is None:
-            raise covo.ToolError("The recording has no result for this call.")
-        text = end.result.text
-        if context.approved and text.startswith(
-            covo.call_notes.EDITED
-        ):  # the engine will say that again
-            text = text.partition("\n")[2]
-        if end.status == "completed":
-            if end.result.attachments:
-                return [text, *end.result.attachments]
-            return _value_of(text) if self._as_data else text
-        if end.status == "cancelled" or text in UNEXPECTED or end.seq in self._unknown:
-            context.note_effect()  # or else it counts as never begun
-        if end.status == "cancelled":
-            await _be_stopped(self._run)
-        if end.status == "denied":
-            raise rebuilt(end.error, covo.Deny, text)
-        if text == covo.call_notes.UNREADABLE:
-            raise rebuilt(end.error, covo.UnfaithfulResult)
-        if text == covo.call_notes.FAILED:
-            raise rebuilt(end.error, RuntimeError)
-        raise rebuilt(end.error, covo.ToolError, text)
+async def play_call(
+    run: RecordedRun, events: list[Any], context: covo.ToolContext[Any], tool: covo.Tool | None
+) -> Any:
+    """Do what a call did, given its events: its updates, its changes to `state`, its outcome."""
+    for event in events:
+        if isinstance(event, covo.ToolExecutionUpdate):
+            context.update(event.data)
+        elif isinstance(event, covo.Custom):
+            context.emit(event.name, event.data)
+            if event.name == LLM_CALL and isinstance(event.data, dict):
+                context.add_usage(usage_in(event.data))
+    if not (events and isinstance(end := events[-1], covo.ToolExecutionEnd)):
+        raise covo.ToolError("The recording has no result for this call.")
+    notes = run.noted(end)
+    context.state.update(deepcopy(notes.changed))
+    for key in notes.removed:
+        context.state.pop(key, None)
+    if end.status == "cancelled":
+        await _be_stopped(run)
+    if end.result is None:
+        for call in run.noted(run.events[-1]).pending:
+            if call.id == context.call_id:
+                raise covo.Deferred(call.data)
+        raise covo.ToolPaused([covo.PendingCall(context.call_id, context.name, {}, "recorded")])
+    if end.status == "completed":
+        return value_of(end.result, tool, notes.is_text)
+    if end.result.in_doubt:
+        context.note_effect()
+    text = covo.call_notes.without_edit(end.result.text)[0]
+    if text in UNEXPECTED:
+        raise rebuilt(end.error, UNEXPECTED[text])
+    raise rebuilt(end.error, covo.Deny if end.status == "denied" else covo.ToolError, text)

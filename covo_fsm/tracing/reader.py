@@ -1,22 +1,28 @@
-"""Reading and pruning a trace database."""
+"""Reading, pruning and erasing from a trace database."""
 
 import heapq
 import math
 import sqlite3
 import time
 from collections.abc import Iterator
+from functools import lru_cache
 from os import PathLike
 from typing import Any, Self
 
 from covo_fsm import AgentEvent, StoreError, UsageError
-from covo_fsm._support.json import dumps, loads, well_formed
+from covo_fsm._support.json import loads, well_formed
 from covo_fsm._support.sqlite import Database
+from covo_fsm.tracing import erasing
 from covo_fsm.tracing.masking import alias
-from covo_fsm.tracing.recorded_run import RecordedRun
+from covo_fsm.tracing.notes import message_in
+from covo_fsm.tracing.pieces import Trees
+from covo_fsm.tracing.recorded_run import DAMAGE, RecordedRun, RunReader, nested
 from covo_fsm.tracing.tables import DEFAULT_PATH, TRACES, UNFINISHED
 
 PRUNED_AT_ONCE = 500  # so that tracers never wait long for the file
 ABANDONED_AFTER = 24 * 3600  # seconds with no event; until then, an unfinished run may be under way
+LAST = "last"
+REMEMBERED_MESSAGES = 50_000
 
 _LAST_STAGE = """SELECT iif(json_valid(events), json_extract(events, '$[#-1].stage'), NULL)
     FROM batches WHERE run_id = runs.run_id ORDER BY seq DESC LIMIT 1"""
@@ -30,14 +36,10 @@ _STATS = {
     "models": f"SELECT model, {_CALLS}, {_TOKENS} FROM model_calls",
     "tools": f"SELECT name AS tool, {_CALLS} FROM tool_calls",
 }
-_HISTORY = """WITH RECURSIVE chain(previous, data, depth) AS (
+_VERSION_1_HISTORY = """WITH RECURSIVE chain(previous, data, depth) AS (
     SELECT previous, data, 0 FROM messages JOIN runs ON hash = history WHERE run_id = ?
     UNION ALL SELECT m.previous, m.data, depth + 1 FROM messages m JOIN chain c ON hash = c.previous
 ) SELECT data FROM chain ORDER BY depth DESC"""
-_DROP_UNUSED_MESSAGES = """WITH RECURSIVE used(hash) AS (
-    SELECT history FROM runs WHERE history IS NOT NULL
-    UNION SELECT previous FROM messages JOIN used USING (hash) WHERE previous IS NOT NULL
-) DELETE FROM messages WHERE hash NOT IN used"""
 
 
 class Traces:
@@ -66,23 +68,39 @@ class Traces:
             return _dicts(connection.execute(query, (*values, limit)))
 
     def load(self, run: str) -> RecordedRun:
-        """The run with this id, or the only one whose id starts so."""
+        """A run with its children: by its id or the start of that, or "last" for the newest."""
         with self._database.transaction(write=False) as connection:
             run_id = self._find(connection, well_formed(run))
-            query = "SELECT events FROM batches WHERE run_id = ? ORDER BY seq"
-            batches = connection.execute(query, (run_id,)).fetchall()
-            history = connection.execute(_HISTORY, (run_id,)).fetchall()
-        try:
-            lines = [data | {"run_id": run_id} for (text,) in batches for data in loads(text)]
-            lines[0]["history"] = [loads(text) for (text,) in history]
-            return RecordedRun.from_data(lines)
-        except (ValueError, TypeError, LookupError) as error:
-            raise StoreError(f"run {run_id} in {self._database.path} is damaged: {error}") from None
+            load = _Loader(connection, self._database.path)
+            runs = nested(list(map(load, erasing.family(connection, "run_id = ?", [run_id]))))
+        return next(each for each in runs if each.run_id == run_id)
 
-    def events(self) -> Iterator[tuple[RecordedRun, AgentEvent]]:
-        """Every event with its run, in the order of time. Only overlapping runs are in memory."""
+    def load_session(self, session_id: str) -> list[RecordedRun]:
+        """A session's runs, the oldest first. "last" is the latest session, unless it names one."""
+        with self._database.transaction(write=False) as connection:
+            load = _Loader(connection, self._database.path)
+            return nested(list(map(load, self._runs_of(connection, session_id))))
+
+    def _runs_of(self, connection: sqlite3.Connection, session_id: str) -> list[str]:
+        run_ids = erasing.runs_of_session(connection, session_id)
+        if not run_ids and session_id == LAST:
+            for _, newest in _newest(connection, "session_id IS NOT NULL"):
+                run_ids = erasing.runs_of_session(connection, newest)
+        if not run_ids:
+            raise self._no_session(session_id)
+        return run_ids
+
+    def _no_session(self, session_id: str) -> UsageError:
+        return UsageError(f"{self._database.path} has no session {session_id!r:.80}")
+
+    def events(self, session_id: str | None = None) -> Iterator[tuple[RecordedRun, AgentEvent]]:
+        """The events of a session or of all, by time, each with its run. Few are in memory."""
         with self._database.transaction(write=False) as connection:
             runs = connection.execute("SELECT run_id, started FROM runs ORDER BY 2").fetchall()
+            if session_id is not None:
+                wanted = set(self._runs_of(connection, session_id))
+                runs = [run for run in runs if run[0] in wanted]
+            load = _Loader(connection, self._database.path)
         due: list[tuple[float, int, int, RecordedRun]] = []  # each run's next event
         for number, (run_id, started) in enumerate([*runs, (None, math.inf)]):
             while due and due[0][0] <= started:
@@ -91,13 +109,16 @@ class Traces:
                 if (place := place + 1) < len(run.events):
                     heapq.heappush(due, (run.events[place].timestamp, order, place, run))
             if run_id is not None:
-                heapq.heappush(due, (started, number, 0, self.load(run_id)))
+                with self._database.transaction(write=False):
+                    heapq.heappush(due, (started, number, 0, load(run_id)))
 
     def _find(self, connection: sqlite3.Connection, start: str) -> str:
         query = "SELECT run_id FROM runs WHERE run_id >= ? ORDER BY run_id LIMIT 2"
         found: list[str] = [
             x for (x,) in connection.execute(query, (start,)) if x.startswith(start)
         ]
+        if not found and start == LAST:
+            found = [run_id for run_id, _ in _newest(connection, "1")]
         if not found or not start:
             raise UsageError(f"{self._database.path} has no run {start!r:.80}")
         if found[1:] and found[0] != start:
@@ -131,16 +152,34 @@ class Traces:
                 for run_id, last, status in older
                 if (before is None or last < before) and (status != UNFINISHED or last < abandoned)
             ]
+        owners: set[str | None] = {None, erasing.VERSION_1}
         for start in range(0, len(doomed), PRUNED_AT_ONCE):
-            ids = dumps(doomed[start : start + PRUNED_AT_ONCE]).decode()
             with self._database.transaction() as connection:
-                for table in ("batches", "model_calls", "tool_calls", "runs"):
-                    query = f"DELETE FROM {table} WHERE run_id IN (SELECT value FROM json_each(?))"
-                    connection.execute(query, (ids,))
-        with self._database.transaction() as connection:
-            connection.execute(_DROP_UNUSED_MESSAGES)
+                own = erasing.drop_runs(connection, doomed[start : start + PRUNED_AT_ONCE])
+                erasing.drop_unused(connection, own - owners)
+        with self._database.transaction() as connection:  # these two take a look at every run
+            erasing.drop_unused(connection, owners)
         self._database.empty_log()
         return len(doomed)
+
+    def delete_session(self, session_id: str) -> int:
+        """Erase a session's runs, its sub-agents' too, and return how many there were.
+
+        Raises:
+            UsageError: The file has no such session.
+            StoreError: A reader keeps copies in SQLite's log. Once that is done, call this again.
+        """
+        erased = erasing.erase_session(self._database, session_id)
+        if erased:
+            self._database.rewrite()
+        if not self._database.empty_log():
+            raise StoreError(
+                f"{erased} run(s) are erased, but {self._database.path}-wal has copies of them "
+                "while another process reads the file: do this again later"
+            )
+        if not erased:
+            raise self._no_session(session_id)
+        return erased
 
     def close(self) -> None:
         """Close the file."""
@@ -151,6 +190,42 @@ class Traces:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+class _Loader:
+    """Gives the run of an id, without its children."""
+
+    def __init__(self, connection: sqlite3.Connection, path: object) -> None:
+        parse = lru_cache(REMEMBERED_MESSAGES)(message_in)
+        self._connection = connection
+        self._path = path
+        self._parse = parse
+        self._trees = Trees(connection, parse)
+
+    def __call__(self, run_id: str) -> RecordedRun:
+        execute, trees = self._connection.execute, self._trees
+        batches = execute("SELECT events FROM batches WHERE run_id = ? ORDER BY seq", (run_id,))
+        try:
+            lines = [data | {"run_id": run_id} for (text,) in batches for data in loads(text)]
+            chain = execute(_VERSION_1_HISTORY, (run_id,))
+            lines[0]["history"] = tuple(self._parse(text.encode()) for (text,) in chain)
+            for line in lines:
+                for key, name in line.get("pieces", {}).items():
+                    if key in ("history", "request", "messages"):
+                        line[key] = trees.messages(name)
+                    else:
+                        line[key] = loads(trees.text(name))
+            return RunReader(self._parse).read(lines)
+        except DAMAGE as error:
+            raise StoreError(f"run {run_id} in {self._path} is damaged: {error}") from None
+
+
+def _newest(connection: sqlite3.Connection, test: str) -> list[tuple[str, str]]:
+    """The id and session of the newest run that passes a test and began within no other."""
+    return connection.execute(
+        f"SELECT run_id, session_id FROM runs WHERE parent_run_id IS NULL AND {test}"
+        " ORDER BY started DESC LIMIT 1"
+    ).fetchall()
 
 
 def _dicts(cursor: sqlite3.Cursor) -> list[dict[str, Any]]:

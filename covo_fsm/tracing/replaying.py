@@ -1,28 +1,32 @@
-"""Running a recorded run again, offline, with today's hooks and tools."""
+"""Running recorded runs again, offline, with today's prompts, hooks and tools."""
 
-import copy
-from collections import defaultdict
-from collections.abc import Collection, Sequence
+import asyncio
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
-from typing import Any
+from copy import deepcopy
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 from attrs import field, frozen
 
 import covo_fsm as covo
-from covo_fsm._support.json import json_copy
+from covo_fsm.sessions import InboxRecord
 from covo_fsm.stores import MemoryStore
-from covo_fsm.tracing.capture import Capture
-from covo_fsm.tracing.compare import Difference, first_difference, is_incidental
+from covo_fsm.tracing.capture import merged
+from covo_fsm.tracing.compare import Difference, first_difference, is_step
 from covo_fsm.tracing.masking import Masker, Redact
-from covo_fsm.tracing.playback import DirectedProvider, RecordedTools, ending
+from covo_fsm.tracing.notes import Request
+from covo_fsm.tracing.playback import PATIENCE, ReplayProvider, ending, play_call
 from covo_fsm.tracing.recorded_run import RecordedRun
-from covo_fsm.tracing.starting_point import records_at_start
+from covo_fsm.tracing.starting_point import begin
+
+ENDS = ("tool_execution_end", "tool_skipped")  # of a call
 
 
 @frozen
 class Replay:
-    """The new run's events, with updates merged, what it raised, and its first difference."""
+    """The new events, with updates merged; what the last run raised; and the first difference."""
 
     events: tuple[covo.AgentEvent, ...] = field(repr=lambda events: f"<{len(events)} events>")
     error: Exception | None
@@ -35,176 +39,186 @@ class Replay:
             raise AssertionError(str(self.difference)) from self.error
 
 
+class _Options(NamedTuple):
+    run_tools: bool | Collection[str]
+    requests: bool
+    steer: bool
+    mask: Masker
+
+
 async def replay(
-    run: RecordedRun,
+    run: RecordedRun | Sequence[RecordedRun],
     agent: covo.Agent[Any, Any],
     *,
     run_tools: bool | Collection[str] = False,
+    compare_requests: bool = True,
     prompt: covo.Prompt | None = None,
     steer: bool = True,
     deps: Any = None,
     redact: Redact | bool = True,
 ) -> Replay:
-    """Run an agent's hooks, extensions and tools on a recorded run's input and replies.
+    """Run an agent on recorded input and replies, as far as the first run that differs.
 
-    Calls give their recorded results, except those of the tools in `run_tools` (`True` is all).
     The agent is opened, as by any use, and left open. Its model, store and subscribers are unused.
+
+    Args:
+        run: One run, or those of a session.
+        run_tools: The tools that run, or `True` for all. The others do what is on record.
+        compare_requests: Whether a change in what the model is sent is a difference.
+        prompt: In place of the recorded one, which is as the hooks left it.
+        steer: Whether to send the recorded steering again.
+        redact: The tracer's, if that was your own.
     """
     if not isinstance(agent, covo.Agent):
         raise covo.UsageError(f"replay takes a recorded run, then an Agent, not {agent!r:.60}")
     if isinstance(run_tools, str) or not isinstance(run_tools, bool | Collection):
         raise covo.UsageError(f"run_tools is a bool or a list of names, not {run_tools!r:.60}")
-    is_governed = bool(agent.config.flow or agent.config.rules)
-    mask, director = Masker(redact), _Director(run, run_tools, steer, is_governed)
-    await agent.__aenter__()
-    schemas = {tool.name: tool.parameters for tool in agent.tools}
-    if not isinstance(run_tools, bool) and (unknown := set(run_tools) - schemas.keys()):
-        raise covo.UsageError(f"run_tools names {unknown.pop()!r}, and the agent has no such tool")
-    double = agent.evolve(
-        model=None,
-        store=MemoryStore(),
-        hooks=[director, *agent.config.hooks],
-        middleware=[director.stand_in, *agent.config.middleware],
-        max_retries=len(run.events),  # the recording says which failures were tried again
-    )
-    double.forced_model = director.provider
-    error = None
-    async with double:
-        double.subscribe(director.follow)
-        try:
-            await _enter(double, run, prompt or director.prompt, deps, schemas)
-        except Exception as raised:
-            if not director.events and not isinstance(raised, covo.Deny):
-                raise  # the replay could not be set up
-            error = raised
-    events = _as_kept(director.events)
-    return Replay(events, error, first_difference(_as_kept(run.events), events, mask))
+    for name in () if isinstance(run_tools, bool) else run_tools:
+        if name not in [tool.name for tool in await agent.reachable_tools()]:
+            raise covo.UsageError(f"run_tools names {name!r}, and the agent has no such tool")
+    options = _Options(run_tools, compare_requests, steer, Masker(redact))
+    events: list[covo.AgentEvent] = []
+    last = Replay((), None, None)
+    for each in _of_agents(run if isinstance(run, list | tuple) and run else [run]):
+        last = await _Director(each, agent, options, prompt).replay(deps)
+        events += last.events
+        if last.difference:
+            break
+    return Replay(tuple(events), last.error, last.difference)
 
 
-def _as_kept(events: Sequence[covo.AgentEvent]) -> tuple[covo.AgentEvent, ...]:
-    kept = json_copy(Capture(Masker(False)).take(events, {}))
-    read: list[Any] = [covo.from_json(data | {"run_id": events[0].run_id}) for data in kept]
-    return tuple(read)
+def _of_agents(runs: Sequence[Any]) -> Iterator[RecordedRun]:
+    """A tracing session stands for the runs in it."""
+    for run in runs:
+        is_bare = isinstance(run, RecordedRun) and run.noted(run.start).calls is None
+        is_session = is_bare and all(event.type == "custom" for event in run.events[1:-1])
+        yield from _of_agents(run.children) if is_session else [run]
 
 
-async def _enter(
-    agent: covo.Agent[Any, Any],
-    run: RecordedRun,
-    prompt: covo.Prompt | None,
-    deps: Any,
-    schemas: dict[str, Any],
-) -> None:
-    start = run.events[0]
-    assert isinstance(start, covo.AgentStart)
-    if start.entry in ("signal", "set_stage", "forget"):
-        raise covo.UsageError(
-            f"a run of {start.entry}() cannot be replayed: its arguments are not recorded. "
-            "The runs after it can."
-        )
-    options: dict[str, Any] = {"deps": deps, "history": run.history or None}
-    if start.session_id is not None or run.memory:  # a sub-agent's run may have only the second
-        options = {"deps": deps, "session_id": start.session_id or run.run_id}
-        await agent.import_session(options["session_id"], records_at_start(run, schemas))
-    if start.entry == "replace_history":
-        await agent.replace_history(options["session_id"], partial(_edit, run), deps=deps)
-        return
-    if start.entry == "resume":
-        options["decisions"] = {}  # they are on record
-    if start.entry == "prompt":
-        prompt = prompt or "(The prompt was never stored.)"
-    handle = await agent.start(prompt, **options)
-    await handle.result()
-
-
-async def _edit(run: RecordedRun, context: covo.RunContext[Any]) -> Sequence[covo.Message] | None:
-    """What the function given to `replace_history` did: its asides, and then its outcome."""
-    for event in run.events:
-        if isinstance(event, covo.TurnStart):
-            request = [covo.UserMessage("(The request was never stored.)")]
-            with suppress(covo.ProviderError):
-                await context.ask_model(request, purpose=event.turn.purpose)
-        elif isinstance(event, covo.HistoryReplace):
-            return event.messages
-        elif isinstance(event, covo.AgentEnd) and event.status == "failed":
-            raise ending(run)
-    return None
-
-
-class _Director(covo.BaseLifecycleHook[Any]):
-    """Brings about what came from outside the agent: steering, a cancellation, the tools' work."""
+class _Director:
+    """One run. It brings about what came from outside: input, a cancellation, the tools' work."""
 
     holds_updates = False
 
     def __init__(
-        self, run: RecordedRun, run_tools: bool | Collection[str], steer: bool, is_governed: bool
+        self, run: RecordedRun, agent: covo.Agent[Any, Any], options: _Options, prompt: Any = None
     ) -> None:
-        self.provider = DirectedProvider(run)
-        self.events: list[covo.AgentEvent] = []
-        self._run = run
-        self._run_tools = run_tools
-        self._tools = RecordedTools(run, as_data=is_governed)
-        self._steps = self._turn = 0
+        self._provider = ReplayProvider(run, withheld=True)
+        self._run, self._agent, self._options = run, agent, options
+        self._events: list[covo.AgentEvent] = []
+        self._requests: dict[int | None, Request] = {}
+        self._below: Difference | None = None  # in a sub-agent
+        self._steps = self._ends = 0
         self._cancel_at = _steps_before_cancellation(run)
-        inputs = _inputs_by_turn(run)
-        has_prompt = getattr(run.events[0], "entry", None) == "prompt" and inputs[0]
-        self.prompt = inputs[0].pop(0) if has_prompt else None
-        self._steering = inputs if steer else {}
+        # For each time that a call id ran: how many calls ended before it, and its events.
+        self._calls: dict[str | None, deque[list[Any]]] = defaultdict(deque)
+        self._inputs: dict[int, list[covo.UserMessage]] = defaultdict(list)  # by the turn before
+        turn = ends = 0
+        for event in run.events:
+            times = self._calls.get(getattr(event, "call_id", run.noted(event).call_id))
+            if isinstance(event, covo.TurnStart) and not event.turn.purpose:
+                turn = event.turn.number
+            elif isinstance(event, covo.HistoryAppend) and event.message.role == "user":
+                self._inputs[turn].append(event.message)
+            elif isinstance(event, covo.ToolExecutionStart):
+                self._calls[event.call_id].append([0])
+            elif times and event.type != "tool_skipped":
+                times[-1][0] = ends
+                times[-1].append(event)
+            ends += event.type in ENDS
+        self._fatal_turn = turn if getattr(run.events[-1], "error", None) else None
+        first, waiting = self._inputs[0], len(run.noted(run.start).inbox)
+        stored = first.pop(waiting) if run.start.entry == "prompt" and first[waiting:] else None
+        self._prompt = prompt or (stored.content if stored else "(It was never stored.)")
+        is_rewritten = prompt is None and any(notes.rewritten for notes in run.notes.values())
+        self._rewritten, self._before_prompt = stored if is_rewritten else None, waiting
 
-    def follow(self, event: covo.AgentEvent) -> None:
-        context = covo.current_run()
-        assert context is not None
-        self.events.append(event)
-        self.provider.follow(event)
-        if event.type == "turn_start":
-            self._turn += 1
-        elif event.type == "agent_start":
-            context.state.update(copy.deepcopy(self._run.state))
-        for prompt in self._steering.pop(self._turn, ()):
-            with suppress(covo.RunEnded):
-                context.steer(prompt)
-        self._steps += _is_step(event)
+    async def replay(self, deps: Any, is_nested: bool = False) -> Replay:
+        agent, store, error = await self._agent.__aenter__(), MemoryStore(), None
+        store.is_scratch = is_nested  # type: ignore[attr-defined]
+        restorer = SimpleNamespace(before_message_persist=self._restore_prompt)
+        last = SimpleNamespace(name=__name__, lifecycle_hook=lambda: restorer)
+        double = agent.evolve(
+            model=None,
+            store=store,
+            hooks=[self, *agent.config.hooks],
+            extensions=[*agent.extensions, last],
+            middleware=[self._stand_in, *agent.config.middleware],
+            max_retries=len(self._run.events),  # the recording says which failures were tried again
+        )
+        double.forced_model = self._provider
+        async with double:
+            double.subscribe(self._follow)
+            try:
+                await begin(double, self._run, self._prompt, deps=deps)
+            except Exception as raised:
+                if not self._events and not isinstance(raised, covo.Deny):
+                    raise  # the replay could not be set up
+                error = raised
+        new = RecordedRun(tuple(merged(self._events, {})), requests=self._requests)
+        difference = self._below or first_difference(self._run, new, self._options.mask)
+        return Replay(new.events, error, difference)
+
+    def _follow(self, event: covo.AgentEvent) -> None:
+        context: Any = covo.current_run()
+        self._events.append(event)
+        if isinstance(event, covo.AgentStart):
+            context.state.update(deepcopy(self._run.state))
+            self._steer(context)
+        elif isinstance(event, covo.TurnStart) and context.turn == self._fatal_turn:
+            self._steer(context)  # at its end, no more is taken
+        elif isinstance(event, covo.MessageStart) and self._options.requests:
+            self._requests[event.seq] = Request.of(context.phase.request)
+        self._ends += event.type in ENDS
+        self._steps += is_step(event)
         if self._steps == self._cancel_at:
             context.stop(ending(self._run))
 
-    async def check_response(self, context: covo.ModelContext[Any]) -> None:
-        if self.provider.rejection:
-            raise self.provider.rejection
+    def _steer(self, context: covo.RunContext[Any]) -> None:
+        """Send what came before the next turn, unless the run's own hooks or tools have."""
+        inbox = next(each.data for each in context.records() if isinstance(each, InboxRecord))
+        for message in self._inputs.pop(context.turn, ()) if self._options.steer else ():
+            if message not in inbox and not covo.call_notes.is_from_engine(message):
+                with suppress(covo.RunEnded):
+                    context.steer(message.content)
 
-    async def stand_in(self, context: covo.ToolContext[Any], call_next: covo.CallNext) -> Any:
-        real = self._run_tools
-        if real if isinstance(real, bool) else context.name in real:
+    after_turn = _steer
+
+    def _restore_prompt(self, context: covo.PersistContext[Any]) -> None:
+        """Hooks had rewritten the prompt already, and have now done so twice."""
+        self._before_prompt -= context.message.role == "user"
+        if self._rewritten and self._before_prompt < 0:
+            context.message, self._rewritten = self._rewritten, None
+
+    def check_response(self, context: covo.ModelContext[Any]) -> None:
+        if self._provider.rejection:
+            raise self._provider.rejection
+
+    async def _stand_in(self, context: covo.ToolContext[Any], call_next: covo.CallNext) -> Any:
+        run, real, tool = self._run, self._options.run_tools, self._agent.tools.get(context.name)
+        times = self._calls[context.call_id]
+        place, *events = times.popleft() if times else [0]
+        children = [c for c in run.children if c.noted(c.start).call_id == context.call_id]
+        if tool and tool.agent and children:
+            for child in children:
+                director = _Director(child, tool.agent, self._options)
+                outcome = await director.replay(context.deps, is_nested=True)
+                self._below = self._below or outcome.difference
+                context.add_usage(getattr(child.events[-1], "usage", covo.Usage()))
+        elif real if isinstance(real, bool) else context.name in real:
             return await call_next(context)
-        return await self._tools.play(context)
-
-
-def _inputs_by_turn(run: RecordedRun) -> dict[int, list[covo.Prompt]]:
-    """The new user messages that were stored after each turn; those before the first are at 0."""
-    inputs: dict[int, list[covo.Prompt]] = defaultdict(list)
-    turn = count = 0
-    for event in run.events:
-        turn += event.type == "turn_start"
-        if isinstance(event, covo.HistoryAppend) and isinstance(event.message, covo.UserMessage):
-            count += 1
-            if count > run.undelivered:
-                inputs[turn].append(event.message.content)
-    return inputs
-
-
-def _is_step(event: covo.AgentEvent) -> bool:
-    """Whether it is an event that a recording and its replay have equally often."""
-    return event.type != "message_update" and not is_incidental(event)
+        with suppress(TimeoutError):  # so that the calls of a batch end in the recorded order
+            async with asyncio.timeout(PATIENCE):
+                while self._ends < place:
+                    await asyncio.sleep(0)
+        return await play_call(run, events, context, tool)
 
 
 def _steps_before_cancellation(run: RecordedRun) -> int | None:
     """How many steps came first. A reply under way is stopped by its provider."""
-    if getattr(run.events[-1], "status", None) != "cancelled":
-        return None
-    end = run.events[-1]
-    for count, event in enumerate(filter(_is_step, run.events)):
-        if event is end or getattr(event, "status", None) == "cancelled" or _was_stopped(event):
-            return None if event.type == "message_end" else count
+    if getattr(run.events[-1], "status", None) == "cancelled":
+        for count, event in enumerate(filter(is_step, run.events)):
+            is_skipped = getattr(event, "detail", None) == covo.call_notes.CANCELLED
+            if is_skipped or getattr(event, "status", None) == "cancelled":
+                return None if event.type == "message_end" else count
     return None
-
-
-def _was_stopped(event: covo.AgentEvent) -> bool:
-    return isinstance(event, covo.ToolSkipped) and event.detail == covo.call_notes.CANCELLED

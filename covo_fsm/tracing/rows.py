@@ -1,15 +1,12 @@
 """One run's rows in `runs`, `model_calls` and `tool_calls`, worked out from its events."""
 
-from typing import Any
-
 from covo_fsm import EventType, Usage
 from covo_fsm._support.json import well_formed
 from covo_fsm.tracing.external_calls import LLM_CALL, TOOL_CALL, usage_in
-from covo_fsm.tracing.masking import Data
-from covo_fsm.tracing.tables import UNFINISHED
+from covo_fsm.tracing.notes import Data
+from covo_fsm.tracing.tables import UNFINISHED, Row
 
 PROMPT_START = 200
-Row = list[Any]
 # The two tables of calls begin alike.
 STATUS, ERROR, STARTED, DURATION, FIRST_TOKEN, TOKENS = 4, 5, 6, 7, 9, 10
 
@@ -21,9 +18,11 @@ def _text(value: object) -> str | None:
 class Rows:
     """`model_calls` and `tool_calls` hold the rows that the latest events have made or changed."""
 
-    def __init__(self, run_id: str, start: Data) -> None:
+    def __init__(self, run_id: str, start: Data, session_id: str | None, owner: str | None) -> None:
+        """`session_id` is for a run that has none of its own."""
         self.run_id = well_formed(run_id)
-        self.history: bytes | None = None
+        self.owner = owner
+        self._session_id = session_id
         self.model_calls: list[Row] = []
         self.tool_calls: list[Row] = []
         self._start = self._last = start
@@ -43,14 +42,17 @@ class Rows:
         start, last = self._start, self._last
         return [
             self.run_id,
-            *map(_text, (last["session_id"], start["parent_run_id"], start["entry"], self._prompt)),
+            _text(self._session_id if last["session_id"] is None else last["session_id"]),
+            _text(start["parent_run_id"] or start.get("within")),
+            *map(_text, (start["entry"], self._prompt)),
             *((last["status"], _text(last["error"])) if self.ended else (UNFINISHED, None)),
             start["timestamp"],
             last["timestamp"] - start["timestamp"],
             self._turn,
             self._input,
             self._output,
-            self.history,
+            None,  # the history of version 1
+            self.owner,
         ]
 
     def add(self, events: list[Data]) -> None:
@@ -113,7 +115,7 @@ class Rows:
         row[STATUS], row[ERROR] = event["reason"], _text(event["detail"])
 
     def _history_append(self, event: Data) -> None:
-        if self._prompt is None and event["message"]["role"] == "user":
+        if self._prompt is None and "content" in event.get("message", ()):
             content = event["message"]["content"]
             parts = content if isinstance(content, list) else [content]
             self._prompt = " ".join(p for p in parts if isinstance(p, str))[:PROMPT_START]

@@ -1,117 +1,77 @@
-"""The session that a recorded run began in."""
+"""Beginning a recorded run again: in the session that it found, and with what it was given."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterator
 from typing import Any
 
 from attrs import evolve
 
-from covo_fsm import (
-    AgentStart,
-    Approve,
-    AssistantMessage,
-    Decision,
-    HistoryAppend,
-    Reject,
-    ToolCall,
-    ToolExecutionStart,
-    ToolResult,
-    ToolSkipped,
-    UserMessage,
-    call_notes,
-)
-from covo_fsm._support.json import loads
-from covo_fsm.sessions import (
-    CallRecord,
-    HistoryRecord,
-    InboxRecord,
-    MemoryRecord,
-    OpenCall,
-    Record,
-    StageRecord,
-    open_calls,
-)
-from covo_fsm.tracing.playback import unmasked
+import covo_fsm as covo
+from covo_fsm import sessions
+from covo_fsm.tracing.playback import unmasked, value_of
 from covo_fsm.tracing.recorded_run import RecordedRun
 
-Beginning = ToolExecutionStart | ToolSkipped | None
+
+async def begin(agent: covo.Agent[Any, Any], run: RecordedRun, prompt: Any, **options: Any) -> Any:
+    """Make the run again, on an agent whose store is empty."""
+    start, notes = run.start, run.noted(run.start)
+    id, subject = start.session_id or run.run_id, notes.errand.get("subject", "")
+    if start.session_id is None and not notes.memory:  # a sub-agent's run may have only the second
+        prompt = prompt if start.entry == "prompt" else None
+        return await (await agent.start(prompt, history=run.history or None, **options)).result()
+    calls = (call for message in run.history for call in getattr(message, "tool_calls", ()))
+    tools = {call.id: tool for call in calls if (tool := agent.tools.get(call.name))}
+    journal = await agent.store.open(id)
+    await journal.append(list(map(sessions.encode, _records(run, tools))))
+    await journal.close()
+    replaced = next((e.messages for e in run.events if isinstance(e, covo.HistoryReplace)), None)
+    match start.entry:
+        case "signal":
+            options |= {"data": notes.errand.get("data"), "signal_id": notes.errand.get("id")}
+            return await agent.signal(id, subject, **options)
+        case "set_stage" | "forget":
+            return await getattr(agent, start.entry)(id, subject, **options)
+        case "rewind":
+            return await agent.rewind(id, before=len(replaced or ()), **options)
+        case "replace_history":
+            return await agent.replace_history(id, lambda _: replaced, **options)
+        case "resume":
+            decisions: dict[str, covo.Decision] = {}
+            for result in notes.results:
+                value = value_of(result, tools.get(result.call_id))
+                decisions[result.call_id] = covo.Result(value, result.is_error, result.decided_by)
+            for call in notes.calls or ():
+                if (new := (start.decisions or {}).get(call.id)) and new != call.decision:
+                    decisions[call.id] = _runnable(new, tools.get(call.id))
+            return await agent.resume(id, decisions, **options)
+        case "continue":
+            return await agent.continue_run(id, **options)
+    return await agent.run(prompt, session_id=id, **options)
 
 
-def records_at_start(run: RecordedRun, schemas: Mapping[str, Any]) -> Iterator[Record]:
-    """The whole session but for its `state`. A masked argument of a call gets a stand-in."""
-
-    def valid(arguments: Any, name: str) -> Any:
-        return unmasked(arguments, schemas.get(name, {}))
-
-    def runnable(call: ToolCall) -> ToolCall:
-        return evolve(call, arguments=valid(call.arguments, call.name))
-
-    history = (
-        evolve(m, tool_calls=map(runnable, m.tool_calls)) if isinstance(m, AssistantMessage) else m
-        for m in run.history
-    )
-    yield HistoryRecord(tuple(history))
-    start, (beginnings, results) = run.events[0], _first_of_each_call(run)
-    assert isinstance(start, AgentStart)
-    if start.stage is not None:
-        yield StageRecord(start.stage)
-    yield MemoryRecord(dict(run.memory))
-    stored = (event.message for event in run.events if isinstance(event, HistoryAppend))
-    yield InboxRecord(tuple(m for m in stored if isinstance(m, UserMessage))[: run.undelivered])
-    for call in open_calls(run.history):
-        beginning, result = beginnings.get(call.id), results.get(call.id)
-        if start.decisions is None and start.entry == "resume":
-            decision = _decision_in_words(beginning, result)
-        else:
-            decision = (start.decisions or {}).get(call.id)
-        if isinstance(decision, Approve):
-            decision = evolve(decision, arguments=valid(decision.arguments, call.name))
-        stood = _as_it_stood(call.id, decision, beginning, result)
-        yield CallRecord(evolve(stood, counted=run.counted.get(call.id, ())))
+def _records(run: RecordedRun, tools: dict[str, covo.Tool]) -> Iterator[sessions.Record]:
+    """`tools` has the tool of each call, by the call's id."""
+    notes, history = run.noted(run.start), list[Any](run.history)
+    for place in [n for n, message in enumerate(history) if message.role == "assistant"][-1:]:
+        calls = (_runnable(call, tools.get(call.id)) for call in history[place].tool_calls)
+        history[place] = evolve(history[place], tool_calls=calls)
+    yield sessions.StateRecord(notes.state)
+    yield sessions.HistoryRecord(tuple(history))
+    for call in notes.calls or ():
+        call = evolve(call, had_deps=False, decision=_runnable(call.decision, tools.get(call.id)))
+        yield sessions.CallRecord(_runnable(call, tools.get(call.id)))
+    yield sessions.JobsRecord({job.call.id: job for job in notes.jobs})
+    yield sessions.InboxRecord(tuple(m for m in notes.inbox if isinstance(m, covo.UserMessage)))
+    yield sessions.MemoryRecord(dict(notes.memory))
+    if run.start.stage:
+        yield sessions.StageRecord(run.start.stage)
+    for move in run.events:  # it was over handoffs, which one can stand for
+        if isinstance(move, covo.StageChange) and move.cause == "rewind":
+            yield sessions.StageRecord(move.dest)
+            yield sessions.StageRecord(move.source, "handoff")
 
 
-def _first_of_each_call(run: RecordedRun) -> tuple[dict[str, Beginning], dict[str, ToolResult]]:
-    """Each call's start or skip, and its stored result."""
-    beginnings: dict[str, Beginning] = {}
-    results: dict[str, ToolResult] = {}
-    for event in run.events:
-        if isinstance(event, ToolExecutionStart | ToolSkipped):
-            beginnings.setdefault(event.call_id, event)
-        elif isinstance(event, HistoryAppend) and isinstance(event.message, ToolResult):
-            results.setdefault(event.message.call_id, event.message)
-    return beginnings, results
-
-
-def _was_in_doubt(beginning: Beginning, result: ToolResult | None) -> bool:
-    has_started = isinstance(beginning, ToolExecutionStart)
-    return not has_started and result is not None and result.text == call_notes.UNKNOWN
-
-
-def _as_it_stood(
-    id: str, decision: Decision | None, beginning: Beginning, result: ToolResult | None
-) -> OpenCall:
-    if _was_in_doubt(beginning, result):
-        return OpenCall(id, "started")
-    if isinstance(decision, Approve):
-        return OpenCall(id, "approved", arguments=decision.arguments, decision=decision)
-    if decision is not None:
-        return OpenCall(id, "rejected", decision=decision)
-    if isinstance(beginning, ToolSkipped) and beginning.reason == "pending":
-        return OpenCall(id, "pending", reason=beginning.detail)
-    if result is None:
-        return OpenCall(id, "held")
-    return OpenCall(id, "pending" if result.text == call_notes.SUPERSEDED else "waiting")
-
-
-def _decision_in_words(beginning: Beginning, result: ToolResult | None) -> Decision | None:
-    """Traces from 0.1.0 have a decision only in what the model was told."""
-    told, by = (result.text, result.decided_by) if result else ("", None)
-    if isinstance(beginning, ToolSkipped) and beginning.detail.startswith(call_notes.REJECTED):
-        return Reject(beginning.detail.removeprefix(call_notes.REJECTED).removeprefix(" "), by)
-    if result is None and not isinstance(beginning, ToolExecutionStart):
-        return None
-    if not told.startswith(call_notes.EDITED):
-        return Approve(None, by)
-    with suppress(ValueError):  # unless a mask has broken the JSON
-        return Approve(loads(told.partition("\n")[0].removeprefix(call_notes.EDITED)[:-1]), by)
-    return Approve(getattr(beginning, "arguments", None), by)
+def _runnable(holder: Any, tool: covo.Tool | None) -> Any:
+    """A call, its record or a decision, with a stand-in for each masked argument."""
+    if tool and getattr(holder, "arguments", None):
+        return evolve(holder, arguments=unmasked(holder.arguments, tool.parameters))
+    return holder

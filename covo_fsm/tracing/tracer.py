@@ -1,46 +1,39 @@
 """The subscriber that records runs."""
 
+import asyncio
+import math
 import os
 import threading
 import weakref
-from collections import deque
 from contextlib import suppress
 from contextvars import ContextVar
+from functools import partial
 from os import PathLike
 from pathlib import Path
+from time import monotonic
 from typing import Any, Self
 
-from covo_fsm import (
-    AgentEvent,
-    AgentStart,
-    Custom,
-    RunContext,
-    StoreError,
-    ToolExecutionEnd,
-    ToolExecutionStart,
-    UsageError,
-    current_run,
-)
-from covo_fsm._support.json import json_copy
+from covo_fsm import AgentEvent, AgentStart, RunContext, StoreError, UsageError, current_run
 from covo_fsm._support.log import logger
 from covo_fsm._support.process import ExitStage, PerProcess, at_exit
 from covo_fsm._support.sqlite import Database
+from covo_fsm._support.threads import ThreadCall, on_new_thread
 from covo_fsm._support.worker import Worker
 from covo_fsm.machine import describe
-from covo_fsm.sessions import CallRecord, InboxRecord, MemoryRecord
+from covo_fsm.tracing import erasing
 from covo_fsm.tracing.external_calls import Recorder, TracingSession, open_session
 from covo_fsm.tracing.masking import Masker, Redact
 from covo_fsm.tracing.tables import DEFAULT_PATH, TRACES
+from covo_fsm.tracing.watching import NOTES, Watch
 from covo_fsm.tracing.writer import Noted, Writer
 
 WRITE_EVERY = 0.25
+PATIENCE = 0.05  # seconds that a run waits behind the events of one other
+LARGE_FILE = 32 * 2**20  # bytes
+REWRITE_EVERY = 60.0  # seconds; for a large file, one rewrite serves all erasures in that time
 REMEMBERED_FAILURES = 10_000
 
 log = logger("covo_fsm.tracing")
-
-# Subscribers are called in the task of the call, whose context its tool's threads and tasks copy.
-_CALL: ContextVar[ToolExecutionStart | None] = ContextVar("covo_fsm_traced_call", default=None)
-_NOTED = {AgentStart, Custom, ToolExecutionStart, ToolExecutionEnd}
 
 
 class Tracer(Recorder):
@@ -49,6 +42,8 @@ class Tracer(Recorder):
     `redact` is `True` for a default `Redactor`, `False`, or a function of JSON data. A run of which
     some event could not be written, or found `max_queued` others waiting, ends with `StoreError`.
     """
+
+    hears_subagents = True
 
     def __init__(
         self, path: str | PathLike[str], *, redact: Redact | bool = True, max_queued: int = 200_000
@@ -59,27 +54,44 @@ class Tracer(Recorder):
         self._mask = Masker(redact)
         self._max_queued = max_queued
         self.path = self._database.path
+        # The run's task keeps its watch alive, so one that we hear no more of is not left behind.
+        self._watch: ContextVar[Watch | None] = ContextVar("covo_fsm_watch", default=None)
         self._per_process = PerProcess(self._reset)  # a child leaves the queue to its parent
         _tracers.add(self)
 
     def _reset(self) -> None:
-        self._queue: deque[AgentEvent | Noted] = deque()
         self._wake_at = 0  # the length of the queue at which the thread needs telling
-        self._writing = threading.Lock()
         self._writer = Writer(self._database, self._mask, self._fail)
+        self._queue = self._writer.queue
+        self._watches: weakref.WeakValueDictionary[str, Watch] = weakref.WeakValueDictionary()
+        self._log_is_clean = True
+        self._rewrite_at = math.inf
         self._worker = Worker(self._tick, WRITE_EVERY)
         self._failing = threading.Lock()
         self._failures: dict[str, str] = {}  # by run, until its flush has raised
         self._overflowed: set[str] = set()
 
     def __call__(self, event: AgentEvent) -> None:
-        queue = self._queue
+        queue, item = self._queue, self._noted(event) if type(event) in NOTES else event
         if len(queue) >= self._max_queued:
             self._overflow(event.run_id)
             return
-        queue.append(_noted(event) if type(event) in _NOTED else event)
+        queue.append(item)
         if len(queue) > self._wake_at:
             self._wake()
+
+    def _noted(self, event: AgentEvent) -> AgentEvent | Noted:
+        run_id, within = event.run_id, None
+        if type(event) is AgentStart and (run := current_run()) and run.run_id == run_id:
+            if run_id not in self._watches:
+                self._watch.set(self._watches.setdefault(run_id, Watch(run, event.parent_run_id)))
+            session = open_session()
+            if session and session.tracer is self and event.parent_run_id is None:
+                within = {"within": session.run_id}
+        watch = self._watches.get(run_id)
+        if watch is None or (notes := NOTES[type(event)](watch, event)) is None:
+            return event
+        return Noted(run_id, event, notes | within if within else notes)
 
     def flush(self, run_id: str | None = None) -> None:
         """Wait until all events so far are in the file.
@@ -88,17 +100,45 @@ class Tracer(Recorder):
         a run of any that has not been told.
         """
         self._write()
-        self._raise_failure(run_id)
+        self._raise_failure(run_id or _current_run_id())
 
     async def aflush(self, run_id: str | None = None) -> None:
         """The same, without blocking the event loop. A run awaits this after `agent_end`."""
-        await self._worker.call(self._write)
+        run_id = run_id or _current_run_id()
+        writing = asyncio.ensure_future(self._worker.call(self._write))
+        try:
+            while not (await asyncio.wait([writing], timeout=PATIENCE))[0]:
+                if run_id and self._writer.is_held_up(PATIENCE):
+                    write = partial(self._writer.write_ahead, run_id)
+                    await ThreadCall(write, on_new_thread).result()
+                    break
+        finally:
+            writing.cancel()
         self._raise_failure(run_id)
+
+    async def erase_session(self, session_id: str) -> None:
+        """Erase a session's runs, and its sub-agents'. `agent.delete_session` calls this."""
+
+        def erase() -> None:
+            self._write()
+            if self.path.exists() and erasing.erase_session(self._database, session_id):
+                wait = REWRITE_EVERY if self.path.stat().st_size > LARGE_FILE else 0
+                self._rewrite_at = min(self._rewrite_at, monotonic() + wait)
+                self._rewrite_if_due(monotonic())
+                self._log_is_clean = self._database.empty_log()
+
+        await self._worker.call(erase)
+
+    def _rewrite_if_due(self, now: float) -> None:
+        if self._rewrite_at <= now and self._rewrite_at != math.inf:
+            self._rewrite_at, self._log_is_clean = math.inf, False
+            self._database.rewrite()
 
     def close(self) -> None:
         """Flush, and close the file. A later event opens it again."""
         try:
             self.flush()
+            self._rewrite_if_due(math.inf)
         finally:
             self._database.close()
 
@@ -138,16 +178,19 @@ class Tracer(Recorder):
         """Returns whether the thread is still needed."""
         self._write()
         self._wake_at = 0  # before the look at the queue, or an event could go unnoticed
-        return bool(self._queue)
+        try:
+            self._rewrite_if_due(monotonic())
+        except StoreError as error:
+            log.error("parts of an erased session may remain: %s", error)
+        self._log_is_clean = self._log_is_clean or self._database.empty_log(wait=False)
+        return bool(self._queue) or not self._log_is_clean or self._rewrite_at != math.inf
 
     def _write(self) -> None:
-        with self._writing:
-            with self._failing:
-                overflowed, self._overflowed = self._overflowed, set()
-            if queue := self._queue:
-                self._writer.write([queue.popleft() for _ in range(len(queue))])
-            for run_id in overflowed:
-                self._writer.forget(run_id)
+        with self._failing:
+            overflowed, self._overflowed = self._overflowed, set()
+        self._writer.write()
+        for run_id in overflowed:
+            self._writer.forget(run_id)
 
     def _overflow(self, run_id: str) -> None:
         with self._failing:
@@ -166,9 +209,12 @@ class Tracer(Recorder):
                 del self._failures[next(iter(self._failures))]
 
     def _raise_failure(self, run_id: str | None) -> None:
-        if run_id is None and (run := current_run()):
-            run_id = run.run_id
+        watch = self._watches.get(run_id or "")
+        caller = self._watches.get(watch.parent_id or "") if watch else None
         with self._failing:
+            # To a sub-agent's caller, an error here would mean that the work itself had failed.
+            if run_id and caller and not caller.has_ended and run_id in self._failures:
+                self._failures.setdefault(caller.run_id, self._failures.pop(run_id))
             told = list(self._failures) if run_id is None else {run_id} & self._failures.keys()
             failures = [self._failures.pop(each) for each in told]
         if failures:
@@ -176,35 +222,8 @@ class Tracer(Recorder):
             raise StoreError(failures[0] + more)
 
 
-def _noted(event: AgentEvent) -> AgentEvent | Noted:
-    """Add what a replay needs and no event has: where a run began, and which call emitted what."""
-    if isinstance(event, ToolExecutionStart):
-        _CALL.set(event)
-    elif isinstance(event, ToolExecutionEnd):
-        _CALL.set(None)
-    elif isinstance(event, Custom):
-        if (call := _CALL.get()) and call.run_id == event.run_id:
-            return Noted(event, {"call_id": call.call_id})
-    elif (run := current_run()) and run.run_id == event.run_id:
-        began = _carried_into(run)
-        with suppress(TypeError, ValueError, RecursionError):  # the run reports bad state itself
-            began |= {"state": json_copy(run.state)} if run.state else {}
-        return Noted(event, began, run.messages)
-    return event
-
-
-def _carried_into(run: RunContext[Any]) -> dict[str, Any]:
-    """The fields of `RecordedRun` that come from the session's records."""
-    carried: dict[str, Any] = {"counted": {}}
-    for record in run.records():
-        match record:
-            case CallRecord(call) if call.counted:
-                carried["counted"][call.id] = json_copy(call.counted)
-            case InboxRecord(inbox):
-                carried["undelivered"] = len(inbox)
-            case MemoryRecord(memory):
-                carried["memory"] = memory
-    return {name: value for name, value in carried.items() if value}
+def _current_run_id() -> str | None:
+    return run.run_id if (run := current_run()) else None
 
 
 _tracers: "weakref.WeakSet[Tracer]" = weakref.WeakSet()

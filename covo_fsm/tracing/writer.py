@@ -1,160 +1,214 @@
 """Putting events into the trace database, one transaction for all that have gathered."""
 
 import sqlite3
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from hashlib import blake2b
-from itertools import chain, groupby
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable
+from itertools import groupby
 from operator import attrgetter
+from time import monotonic
 from typing import Any, NamedTuple
 
-from covo_fsm import AgentEvent, Message, StoreError
+from covo_fsm import AgentEvent, AgentStart, StoreError
 from covo_fsm._support.json import dumps, loads
 from covo_fsm._support.sqlite import Database
-from covo_fsm.tracing.capture import Capture, message_data
-from covo_fsm.tracing.masking import Data, Masker
-from covo_fsm.tracing.rows import Row, Rows
-
-ROWS_A_STATEMENT = 500
+from covo_fsm.tracing import pieces
+from covo_fsm.tracing.capture import Capture
+from covo_fsm.tracing.masking import Masker, alias
+from covo_fsm.tracing.notes import Data
+from covo_fsm.tracing.rows import Rows
+from covo_fsm.tracing.sharing import Sharing
+from covo_fsm.tracing.tables import Row, insert
 
 
 class Noted(NamedTuple):
     """An event, with what could be known only as it was emitted."""
 
+    run_id: str
     event: AgentEvent
-    fields: Data
-    history: Sequence[Message] = ()
+    notes: Data
 
-    @property
-    def run_id(self) -> str:
-        """The event's run."""
-        return self.event.run_id
+
+class _Batch(NamedTuple):
+    run: "_Run"
+    tables: dict[str, list[Row]]
+    pieces: list[pieces.Piece]
+    is_last: bool
 
 
 class _Run:
-    def __init__(self, mask: Masker) -> None:
-        self.mask = mask
-        self.capture = Capture(mask)
-        self.next_seq = 0
-        self.start: AgentEvent | None = None
-        self.rows: Rows | None = None
+    """`owner` is that of its pieces. `session_id` is that of the tracing session that it is in."""
+
+    def __init__(
+        self, start: AgentStart, capture: Capture, session_id: str | None, owner: str | None
+    ) -> None:
+        self.start = start
+        self.owner = owner
+        self.lock = threading.Lock()
+        self.waiting: deque[list[Any]] = deque()
         self.in_file = False
+        self._capture = capture
+        self._session_id = session_id
+        self._next_seq = 0
+        self._rows: Rows | None = None
 
-    def take(self, run_id: str, items: list[Any]) -> dict[str, list[Row]]:
-        """The rows for the run's next events, by table."""
-        events, notes, seq = [], {}, self.next_seq
-        history: Sequence[Message] = ()
-        for event in items:
-            if type(event) is Noted:
-                history = history or event.history
-                notes[event.event.seq] = event.fields
-                event = event.event
-            if event.seq == seq:  # not a snapshot, a second copy, or what follows a loss
-                events.append(event)
-                seq += 1
-            elif event.seq == 0 and event is not (self.start or events[0]):
-                raise StoreError(f"two runs have the id {run_id!r}")
-        self.start = self.start or next(iter(events), None)
-        self.next_seq = seq
-        if not (data := self.capture.take(events, notes)):
-            return {}
-        rows = self.rows = self.rows or Rows(run_id, data[0])
-        messages = self._chain(history)
-        if messages:
-            rows.history = messages[-1][0]
+    def take(self, mask: Masker) -> _Batch | None:
+        """The rows for the events that wait."""
+        events, notes, seq = [], dict[int | None, Data](), self._next_seq
+        for _ in range(len(self.waiting)):
+            for event in self.waiting.popleft():
+                if type(event) is Noted:
+                    notes.setdefault(event.event.seq, event.notes)
+                    event = event.event
+                if event.seq == seq:  # not a snapshot, a second copy, or what follows a loss
+                    events.append(event)
+                    seq += 1
+                elif event.seq == 0 and event is not self.start:
+                    raise StoreError(f"two runs have the id {event.run_id!r}")
+        self._next_seq = seq
+        data, used = self._capture.take(events, notes)
+        if not data:
+            return None
+        rows = self._rows = self._rows or Rows(
+            self.start.run_id, data[0], mask.session_id(self._session_id), self.owner
+        )
         rows.add(data)
-        return {
+        tables = {
             "runs": [rows.run],
-            "model_calls": rows.model_calls,
-            "tool_calls": rows.tool_calls,
-            "batches": [[rows.run_id, data[0]["seq"], dumps(data).decode()]],
-            "messages": messages,
+            "model_calls": list(map(list, rows.model_calls)),  # the next events may change them
+            "tool_calls": list(map(list, rows.tool_calls)),
+            "batches": [[rows.run_id, data[0]["seq"], dumps(data).decode(), pieces.names_of(used)]],
         }
-
-    def _chain(self, history: Sequence[Message]) -> list[Row]:
-        rows: list[Row] = []
-        previous = None
-        messages = list(map(message_data, history))
-        self.mask.in_place([(message, None) for message in messages])
-        for text in map(dumps, messages):
-            digest = blake2b((previous or b"") + text, digest_size=16).digest()
-            rows.append([digest, previous, text.decode()])
-            previous = digest
-        return rows
+        return _Batch(self, tables, used, rows.ended)
 
 
 class Writer:
-    """For one thread at a time. A run that loses an event is cut off there, and told to `fail`."""
+    """Any thread may write. A run that loses an event is cut off there, and told to `fail`.
+
+    Masking is the slow part. It holds only its own run's lock, so another thread can pass it.
+
+    Attributes:
+        queue: Events of any runs. Those of a run whose start was not seen are passed over.
+    """
 
     def __init__(
         self, database: Database, mask: Masker, fail: Callable[[list[str], Exception], None]
     ) -> None:
+        self.queue: deque[AgentEvent | Noted] = deque()
         self._database = database
         self._mask = mask
+        self._sharing = Sharing(mask)
         self._fail = fail
         self._runs: dict[str, _Run] = {}
+        self._with_news: dict[str, _Run] = {}
+        self._ready: deque[_Batch] = deque()
+        self._busy_since: float | None = None
+        self._sorting = threading.Lock()
+        self._writing = threading.Lock()
+        self._committing = threading.Lock()
+
+    def is_held_up(self, seconds: float) -> bool:
+        """Whether `write` has been at one run's events for this long."""
+        since = self._busy_since
+        return since is not None and monotonic() - since > seconds
 
     def forget(self, run_id: str) -> None:
         """Write no more of a run."""
         self._runs.pop(run_id, None)
 
-    def write(self, items: Iterable[AgentEvent | Noted]) -> None:
-        """Write events of any runs. Those of a run whose start was not seen are passed over."""
-        by_run: dict[str, list[Any]] = defaultdict(list)
-        for run_id, stretch in groupby(items, attrgetter("run_id")):
-            by_run[run_id] += stretch
-        changes: dict[str, dict[str, list[Row]]] = {}
-        for run_id, own in by_run.items():
-            run = self._runs.get(run_id) or _Run(self._mask)
-            try:
-                if tables := run.take(run_id, own):
-                    changes[run_id], self._runs[run_id] = tables, run
-            except Exception as error:  # such as a redactor's; the other runs are not at fault
-                self._lose([run_id], error)
-        try:
-            if changes:
-                with self._database.transaction() as connection:
-                    self._store(connection, changes)
-        except Exception as error:
-            self._lose(list(changes), error)
-        for run_id in changes.keys() & self._runs.keys():
-            run = self._runs[run_id]
-            run.in_file = True
-            if run.rows and run.rows.ended:
-                self.forget(run_id)
+    def write(self) -> None:
+        """Write all events so far."""
+        with self._writing:
+            with self._sorting:
+                self._sort()
+                runs, self._with_news = self._with_news, {}
+            for run in runs.values():
+                self._busy_since = monotonic()
+                self._prepare(run)
+            self._busy_since = None
+            self._commit()
 
-    def _store(
-        self, connection: sqlite3.Connection, changes: dict[str, dict[str, list[Row]]]
-    ) -> None:
-        ids = {run_id: tables["runs"][0][0] for run_id, tables in changes.items()}
+    def write_ahead(self, run_id: str) -> None:
+        """Write one run's events, without waiting for the others."""
+        with self._sorting:
+            self._sort()
+        if run := self._runs.get(run_id):
+            self._prepare(run)
+        self._commit()
+
+    def _sort(self) -> None:
+        queue = self.queue
+        items = [queue.popleft() for _ in range(len(queue))]
+        for run_id, stretch in groupby(items, attrgetter("run_id")):
+            events = list(stretch)
+            if run := self._runs.get(run_id) or self._begin(events[0]):
+                run.waiting.append(events)
+                self._with_news[run_id] = run
+
+    def _begin(self, first: AgentEvent | Noted) -> _Run | None:
+        start, notes = (first.event, first.notes) if isinstance(first, Noted) else (first, {})
+        if not isinstance(start, AgentStart):
+            return None
+        around = self._runs.get(notes.get("within", ""))
+        session_id = around.start.session_id if around else None
+        owner = start.session_id or session_id
+        if parent := self._runs.get(start.parent_run_id or ""):
+            owner = parent.owner
+        elif owner is not None:
+            owner = alias(owner)
+        run = _Run(start, Capture(self._mask, self._sharing), session_id, owner)
+        self._runs[start.run_id] = run
+        return run
+
+    def _prepare(self, run: _Run) -> None:
+        with run.lock:
+            try:
+                if self._is_recorded(run) and (batch := run.take(self._mask)):
+                    self._ready.append(batch)
+            except Exception as error:  # such as a redactor's; the other runs are not at fault
+                self._lose([run], error)
+
+    def _is_recorded(self, run: _Run) -> bool:
+        return self._runs.get(run.start.run_id) is run
+
+    def _commit(self) -> None:
+        with self._committing:
+            ready = [self._ready.popleft() for _ in range(len(self._ready))]
+            if not (batches := [batch for batch in ready if self._is_recorded(batch.run)]):
+                return
+            try:
+                with self._database.transaction() as connection:
+                    self._store(connection, batches)
+            except Exception as error:
+                self._lose([batch.run for batch in batches], error)
+            for batch in batches:
+                batch.run.in_file = True
+                if batch.is_last:
+                    self.forget(batch.run.start.run_id)
+
+    def _store(self, connection: sqlite3.Connection, batches: list[_Batch]) -> None:
+        ids = [batch.tables["runs"][0][0] for batch in batches]
         (found,) = connection.execute(
             "SELECT json_group_array(run_id) FROM json_each(?) JOIN runs ON run_id = value",
-            (dumps(list(ids.values())).decode(),),
+            (dumps(ids).decode(),),
         ).fetchone()
         present = set(loads(found))
         merged: dict[str, list[Row]] = defaultdict(list)
-        for run_id, tables in changes.items():
-            if (there := ids[run_id] in present) != self._runs[run_id].in_file:
+        used: list[tuple[str, pieces.Piece]] = []
+        for run_id, batch in zip(ids, batches, strict=True):
+            if (there := run_id in present) != batch.run.in_file:
                 why = "it has a run with this id already" if there else "the run has been pruned"
-                self._lose([run_id], StoreError(f"cannot add to {self._database.path}: {why}"))
+                self._lose([batch.run], StoreError(f"cannot add to {self._database.path}: {why}"))
                 continue
-            for table, rows in tables.items():
+            used += ((batch.run.owner or "", piece) for piece in batch.pieces)
+            for table, rows in batch.tables.items():
                 merged[table] += rows
         for table, rows in merged.items():
-            _insert(connection, table, rows)
+            insert(connection, table, rows, "REPLACE")
+        pieces.store(connection, used)
 
-    def _lose(self, run_ids: list[str], error: Exception) -> None:
+    def _lose(self, runs: list[_Run], error: Exception) -> None:
+        run_ids = list(dict.fromkeys(run.start.run_id for run in runs))
         for run_id in run_ids:
             self.forget(run_id)
         self._fail(run_ids, error)
-
-
-def _insert(connection: sqlite3.Connection, table: str, rows: list[Row]) -> None:
-    # Not `executemany`: after each row it would wait to get the GIL back from a busy event loop.
-    clash = "IGNORE" if table == "messages" else "REPLACE"
-    for start in range(0, len(rows), ROWS_A_STATEMENT):
-        some = rows[start : start + ROWS_A_STATEMENT]
-        places = ",".join([f"({','.join('?' * len(some[0]))})"] * len(some))
-        connection.execute(
-            f"INSERT OR {clash} INTO {table} VALUES {places}", list(chain.from_iterable(some))
-        )

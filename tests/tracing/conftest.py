@@ -25,9 +25,13 @@ class Bench:
             return connection.execute(query, values).fetchall()
 
     def runs(self):
-        """Every run, the oldest first."""
+        """Every run, the oldest first. A sub-agent's is among its caller's children too."""
         with Traces(self.path) as traces:
             return [traces.load(row["run_id"]) for row in reversed(traces.runs(10_000))]
+
+    def session(self, session_id="s"):
+        with Traces(self.path) as traces:
+            return traces.load_session(session_id)
 
     def bytes(self):
         return b"".join(file.read_bytes() for file in self.path.parent.glob(f"{self.path.name}*"))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from covo_fsm import Agent, Approve, ToolError, UsageError, tool
+from covo_fsm import Agent, Approve, ToolError, tool
 from covo_fsm.cli import main
 from covo_fsm.policies import Redactor, RetryMiddleware
 from covo_fsm.rules import at_most, only
@@ -24,10 +24,8 @@ def traced(db, **options):
 async def assert_all_replay(db, agent):
     ran = list(agent.ran)
     for run in db.runs():
-        if run.events[0].entry not in ("signal", "set_stage"):
-            (db.path.parent / "export").write_text("\n".join(run.lines()))
-            exported = RecordedRun.read(db.path.parent / "export")
-            (await replay(exported, agent)).assert_same()
+        (db.path.parent / "export").write_text("\n".join(run.lines()))
+        (await replay(RecordedRun.read(db.path.parent / "export"), agent)).assert_same()
     assert agent.ran == ran
 
 
@@ -97,7 +95,7 @@ async def test_a_when_sees_the_value_and_a_changed_flow_differs_at_the_move(db):
     assert (difference.was, difference.recorded.dest) == ("stage_change", "paying")
 
 
-async def test_runs_with_no_turns_are_refused_and_those_after_them_replay(db):
+async def test_runs_with_no_turns_replay(db):
     prompts = []
 
     class Hook:
@@ -110,12 +108,9 @@ async def test_runs_with_no_turns_are_refused_and_those_after_them_replay(db):
     await agent.forget("s", "once")
     await agent.signal("s", "paid", data=KEY)
     await agent.play()
-    *errands, last = db.runs()
-    for run in errands:
-        assert "Ended in" in render_page(run.events)
-        with pytest.raises(UsageError, match=rf"{run.events[0].entry}\(\) cannot be replayed"):
-            await replay(run, agent)
-    (await replay(last, agent)).assert_same()
+    assert all("Ended in" in render_page(run) for run in db.runs())
+    await assert_all_replay(db, agent)
+    assert KEY.encode() not in db.bytes()
     assert prompts == ["Go.", "Go."]
 
 
@@ -159,7 +154,10 @@ async def test_masking_reaches_what_rules_remember_and_spares_names(db):
         await agent.play(calls("pay"))
     run = db.runs()[1]
     assert KEY.encode() not in db.bytes()
-    assert run.memory["needs_password"][""]["arguments"] == {"order": 1, "how": "[REDACTED]"}
+    assert run.noted(run.start).memory["needs_password"][""]["arguments"] == {
+        "order": 1,
+        "how": "[REDACTED]",
+    }
     assert (run.events[0].stage, run.events[-1].stage) == ("quoted", "paying")
     assert [(e.source, e.dest) for e in run.events if hasattr(e, "dest")] == [("quoted", "paying")]
     await assert_all_replay(db, agent)

@@ -33,7 +33,7 @@ from covo_fsm.providers import Finish
 from covo_fsm.testing import ScriptedProvider, call, use_model
 from covo_fsm.testing.strategies import model_scripts
 from covo_fsm.tracing import RecordedRun, ReplayProvider, Tracer, replay
-from tests.support import ROOT, add, outline, record
+from tests.support import add, outline, record
 from tests.tracing.conftest import Bench
 
 KEY = "sk-abcdefghijklmnopqrstuvwx"
@@ -218,8 +218,9 @@ async def test_a_sub_agent_that_pauses_replays_without_running(db, decision):
         result = await agent.resume("s", {each.id: decision})
     assert result.output == "Done"
     RAN.clear()
-    for run in db.runs():
-        (await replay(run, agent)).assert_same()
+    (await replay(db.session(), agent)).assert_same()
+    for run in db.session():
+        (await replay(run.children[0], child)).assert_same()
     assert RAN == []
 
 
@@ -300,7 +301,7 @@ async def test_a_changed_tool_runs_only_when_told_to(db, run_tools, differs):
         return a - b
 
     agent = Agent(tools=[tool(broken, name="add"), work])
-    outcome = await replay(db.runs()[0], agent, run_tools=run_tools)
+    outcome = await replay(db.runs()[0], agent, run_tools=run_tools, compare_requests=False)
     found = outcome.difference and (outcome.difference.field, outcome.difference.now)
     assert found == (("result.text", "-1") if differs else None)
 
@@ -308,7 +309,7 @@ async def test_a_changed_tool_runs_only_when_told_to(db, run_tools, differs):
 async def test_a_call_that_was_denied_does_not_run_when_its_guard_is_gone(db):
     await db.agent([call("work", how="forbidden"), "Ok"], **parts()).run("Go")
     RAN.clear()
-    assert (await replay(db.runs()[0], Agent(tools=[work]))).difference and RAN == []
+    assert (await replay(db.runs()[0], Agent(tools=[work, pay, add]))).difference and RAN == []
 
 
 @pytest.mark.parametrize(("word", "same"), [("code", True), ("kode", False)])
@@ -332,7 +333,9 @@ async def test_a_prompt_that_a_hook_rewrote_and_a_hooks_own_steering(db):
                 current_run().steer("Sure?")
 
     await db.agent(["Yes", "Sure"], hooks=[Hook()]).run("Go")
-    (await replay(db.runs()[0], Agent(hooks=[Hook()]), prompt="Go", steer=False)).assert_same()
+    for options in ({}, {"prompt": "Go", "steer": False}):
+        (await replay(db.runs()[0], Agent(hooks=[Hook()]), **options)).assert_same()
+    assert (await replay(db.runs()[0], Agent(hooks=[Hook()]), prompt="Stop")).difference
 
 
 async def test_an_export_replays_whole_or_unfinished_and_feeds_a_plain_agent(db, tmp_path):
@@ -374,13 +377,6 @@ async def test_decisions_are_recorded_masked_and_replayed(db, call_id):
     await replays_the_same(db)
     (await replay(resumed, agent, run_tools=True)).assert_same()
     assert RAN == ["pay"]
-
-
-async def test_the_runs_in_a_version_1_file_replay(db):
-    db.path.write_bytes((ROOT / "tests/fixtures/traces-v1.sqlite").read_bytes())
-    first, second = db.runs()
-    for run in (first, second):
-        (await replay(run, Agent(tools=[add]))).assert_same()
 
 
 def compacting(writer=None):

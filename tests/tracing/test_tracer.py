@@ -27,7 +27,7 @@ from covo_fsm.providers import Delta, Finish
 from covo_fsm.testing import call, check_trace
 from covo_fsm.tracing import Tracer, Traces, get_tracer, replay
 from covo_fsm.tracing import tracer as tracer_module
-from tests.support import ROOT, add, record
+from tests.support import add, record
 
 KEY = "sk-abcdefghijklmnopqrstuvwx"
 
@@ -304,24 +304,17 @@ async def test_native_data_and_the_bytes_of_files_are_left_out(db):
     await db.agent([["Nice", Finish(native=Native("p", "SIGNED"))]]).run(prompt)
     asked, said = (e.message for e in db.runs()[0].events if e.type == "history_append")
     assert asked.content == (
-        Image(b"", "image/png", name="a.png"),
-        Image(url="data:image/png;base64,"),
+        Image(bytes(6), "image/png", name="a.png"),
+        Image(url="data:image/png;base64,[3 bytes]"),
     )
-    assert said == AssistantMessage("Nice") and b"SIGNED" not in db.bytes()
+    assert said == AssistantMessage("Nice")
+    assert not any(each in db.bytes() for each in (b"SIGNED", b"PIXELS", b"UElYRUxT", b"QUJD"))
 
 
 async def test_nul_and_lone_surrogates_are_written(db):
     with pytest.raises(ProviderError):
         await db.agent([["a\0\ud800", ProviderError("\ud800")]]).run("\0", session_id="\ud800")
     assert db.runs()[0].finished
-
-
-async def test_runs_of_a_session_share_their_earlier_history(db):
-    agent = db.agent(lambda request: "Hi")
-    for number in range(10):
-        result = await agent.run(f"Hello {number}", session_id="s")
-    assert db.runs()[-1].history == result.messages[:-2]
-    assert db.sql("SELECT count(*) FROM messages") == [(18,)]
 
 
 async def test_a_failed_write_is_logged_and_reaches_each_runs_own_caller(db, tmp_path, caplog):
@@ -470,12 +463,3 @@ def test_there_is_one_process_wide_tracer(tmp_path, monkeypatch):
     with pytest.raises(UsageError, match="set up already"):
         get_tracer(tmp_path / "b.db")
     assert list(tmp_path.iterdir()) == []
-
-
-async def test_a_version_1_file_is_read_and_added_to(db):
-    db.path.write_bytes((ROOT / "tests/fixtures/traces-v1.sqlite").read_bytes())
-    await db.agent(["Hi"]).run("Hello")
-    first, second, _ = db.runs()
-    check_trace([*first.events, *second.events])
-    assert [message.text for message in second.history] == ["Add 1 and 2", "", "3", "It is 3."]
-    assert db.sql("SELECT name, status FROM tool_calls") == [("add", "completed")]

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import sqlite3
 from contextlib import closing
@@ -7,7 +8,9 @@ import pytest
 from covo_fsm import Lifecycle, Usage
 from covo_fsm.cli import main
 from covo_fsm.testing import call
+from covo_fsm.tracing import RecordedRun
 from tests.support import add
+from tests.tracing.support_desk import converse, desk
 
 ESCAPES = "\x1b[2J\x9b31m\u202e"
 
@@ -99,6 +102,12 @@ def test_prune_erases_old_runs_and_keeps_the_history_that_others_began_with(db, 
         (["export", "twin", "out"], "ambiguous"),
         (["html", "zz", "out"], "has no run"),
         (["export", "twin1", "traces.db"], "is the trace database"),
+        (["show"], "either a RUN or --session"),
+        (["show", "twin1", "--session", "s"], "either a RUN or --session"),
+        (["html", "--session", "nobody", "out"], "has no session 'nobody'"),
+        (["export", "--session", "last", "out"], "has no session"),
+        (["delete", "--session", "nobody"], "has no session"),
+        (["replay", "no_such_module:agent", "twin1"], "cannot import"),
         (["prune"], "say what to prune"),
         (["prune", "--keep", "-1"], "say what to prune"),
         (["prune", "--older-than", "soon"], "an age is"),
@@ -118,7 +127,8 @@ def test_bad_arguments_get_one_line_and_change_nothing(db, traces, monkeypatch, 
 
 @pytest.mark.parametrize("content", ["missing", "empty", "text", "another database"])
 @pytest.mark.parametrize(
-    "action", ["list", "show a", "stats", "export a", "html a", "prune --keep 1"]
+    "action",
+    ["list", "show a", "stats", "export a", "html a", "prune --keep 1", "delete --session s"],
 )
 def test_what_is_no_trace_database_gets_one_line_and_is_left_alone(db, traces, content, action):
     if content == "another database":
@@ -130,3 +140,78 @@ def test_what_is_no_trace_database_gets_one_line_and_is_left_alone(db, traces, c
     code, out, err = traces(*action.split())
     assert (code, out, err.count("\n")) == (2, "", 1) and str(db.path) in err
     assert (list(db.path.parent.iterdir()), db.bytes()) == before
+
+
+APP = """
+from tests.tracing.support_desk import desk
+
+def same():
+    return desk([])
+
+def changed():
+    return desk([], policy="Always refund.")
+"""
+
+
+@pytest.fixture
+def session(db, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "desk.py").write_text(APP)
+    db.agent(["Hi"]).run_sync("Someone else", session_id="other")
+    agent = desk([])
+    agent.subscribe(db.tracer)
+    asyncio.run(converse(agent, "s"))
+
+
+def test_a_session_is_shown_exported_checked_and_drawn(db, traces, session, capsys):
+    code, out, _ = traces("show", "--session", "last")
+    assert code == 0 and "Someone" not in out and out.count("\nrun ") == 9
+    assert 'carrier {"prompt":"Claim parcel P-9."}\n      run ' in out
+    assert "agent_start set_stage" in traces("show", "last")[1]
+    assert traces("export", "--session", "s", "s.jsonl") == (0, "", "")
+    assert RecordedRun.read_session("s.jsonl") == db.session()
+    assert traces("html", "--session", "s", "s.html") == (0, "", "")
+    pictures = []
+    for file in ("s.jsonl", "traces.db"):
+        assert main(["check", file]) == 0 and "ok" in capsys.readouterr().out
+        only = ["--session", "s"] * (file == "traces.db")
+        assert main(["diagram", "--agent", "desk.py:same", "--trace", file, *only]) == 0
+        pictures.append(capsys.readouterr().out)
+    assert pictures[0] == pictures[1]
+
+
+def test_replay_reports_a_changed_prompt_unless_told_not_to(traces, session):
+    assert traces("replay", "desk.py:same", "--session", "s") == (
+        0,
+        "ok: 10 run(s) replay the same\n",
+        "",
+    )
+    code, _, err = traces("replay", "desk.py:changed", "--session", "s")
+    assert (code, err.count("\n")) == (1, 1) and "system_prompt was 'Never refund" in err
+    assert traces("replay", "desk.py:changed", "--session", "s", "--ignore-requests")[0] == 0
+
+
+def test_delete_erases_a_session(db, traces, session):
+    assert traces("delete", "--session", "s") == (0, "erased 12 run(s)\n", "")
+    assert len(db.runs()) == 1 and b"P-9" not in db.bytes()
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "DELETE FROM pieces",
+        "UPDATE pieces SET data = CAST('{}' AS BLOB) WHERE data IS NOT NULL",
+        "UPDATE pieces SET parts = json_array(hash) WHERE data IS NULL",
+        "UPDATE batches SET events = substr(events, 9)",
+        "UPDATE batches SET events = '[1]'",
+        """UPDATE batches SET events = replace(events, '"added":[', '"added":[0,')""",
+        """UPDATE batches SET events = replace(events, '"began":', '"began":"x","y":')""",
+        "DELETE FROM batches",
+    ],
+)
+def test_a_damaged_session_gets_one_line(db, traces, session, damage):
+    db.sql(damage)
+    code, out, err = traces("html", "--session", "s", "out")
+    assert (code, out, err.count("\n")) == (2, "", 1) and "is damaged" in err
+    assert main(["diagram", "--trace", "traces.db"]) == 2
+    assert not (db.path.parent / "out").exists()

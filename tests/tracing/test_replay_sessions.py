@@ -1,0 +1,214 @@
+"""Whole sessions replay the same, and a change to what the model is sent does not."""
+
+import asyncio
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from covo_fsm import (
+    Agent,
+    Approve,
+    CovoError,
+    Deferred,
+    Flow,
+    ModelSettings,
+    ProviderError,
+    Reject,
+    Result,
+    ToolContext,
+    UserMessage,
+    tool,
+)
+from covo_fsm.policies import CompactionHook
+from covo_fsm.rules import at_most, never
+from covo_fsm.testing import ScriptedProvider, call
+from covo_fsm.tracing import RecordedRun, replay
+from covo_fsm.tracing.page import render_page
+from covo_fsm.tracing.recorded_run import export
+from tests.flows.support import calls, checkout, noting, replying, shop
+from tests.support import add
+from tests.tracing.conftest import Bench
+from tests.tracing.support_desk import converse, desk
+
+CALLS = [
+    *calls("verify verify pay pay:break pay:decline pay:false cancel transfer_to_complaints"),
+    *(call("note", waits=waits) for waits in (0, 3, 9)),
+    *(call("ask", prompt=words) for words in ("look", "sign look", "render", "look:break")),
+    call("render"),
+]
+REPLIES = st.lists(st.sampled_from(CALLS), min_size=1, max_size=3) | st.sampled_from(
+    ["word " * 600, ProviderError("down")]
+)
+ACTIONS = "prompt prompt approve approve edit reject continue signal set_stage forget rewind"
+STEPS = st.tuples(st.sampled_from(ACTIONS.split()), st.lists(REPLIES, max_size=3))
+
+
+class Reminder:
+    name = "reminder"
+
+    def __init__(self, text):
+        self.text = text
+
+    def transform_context(self, messages, context):
+        return [UserMessage(f"{self.text} {context.state.get('notes')}"), *messages]
+
+
+def made(ran, prompt="Sell.", about="Take a note.", reminder="Notes:"):
+    @tool(description=about)
+    async def note(context: ToolContext, waits: int):
+        ran.append("note")
+        for _ in range(waits):
+            await asyncio.sleep(0)
+        context.state.setdefault("notes", []).append(waits)
+        if waits == 9:
+            del context.state["notes"]
+
+    async def render(order: int = 1, how: str = ""):
+        ran.append("render")
+        raise Deferred(order)
+
+    def child_says(request):
+        return "Asked." if request.messages[1:] else calls(request.messages[0].text)
+
+    tools = [noting(ran, "look"), noting(ran, "sign", needs_approval=True), render]
+    child = Agent(ScriptedProvider(child_says), tools=tools, rules=[at_most(1, "sign")])
+    agent = shop(
+        flow=checkout,
+        asking="pay",
+        more=[note, render, child.as_tool("ask", "Asks.")],
+        rules=[at_most(2, "look", name="twice"), never("note", after="sign")],
+        system_prompt=prompt,
+        hooks=[CompactionHook(max_tokens=900, keep_tokens=60)],
+        extensions=[Reminder(reminder)],
+    )
+    queue = agent.model.queue
+
+    def says(request):
+        return "They spoke." if request.purpose else queue.pop(0) if queue else "done"
+
+    agent.forced_model = ScriptedProvider(says)
+    return agent
+
+
+async def act(agent, action):
+    def decide(pending):
+        if action == "reject":
+            return Reject("No.", "ann")
+        if pending.kind == "result":
+            return Result({"url": "x"}, is_error=action == "edit")
+        return Approve({"order": 2} if action == "edit" else None, "ann")
+
+    match action:
+        case "prompt":
+            await agent.run("Go.", session_id="s")
+        case "continue":
+            await agent.continue_run("s")
+        case "signal":
+            await agent.signal("s", "paid", signal_id="once")
+        case "set_stage":
+            await agent.set_stage("s", "paying")
+        case "forget":
+            await agent.forget("s", "twice")
+        case "rewind":
+            roles = [message.role for message in await agent.history("s")]
+            await agent.rewind("s", before=len(roles) - 1 - [*roles[::-1], "user"].index("user"))
+        case _:
+            await agent.resume("s", {c.id: decide(c) for c in (await agent.pending("s"))[:2]})
+
+
+@example([[call("note", waits=3), call("note", waits=9)]], [])
+@example(["word " * 600], [("prompt", [calls("verify pay")]), ("approve", ["word " * 600])] * 2)
+@given(st.lists(REPLIES, max_size=3), st.lists(STEPS, max_size=6))
+def test_any_session_replays_the_same_and_a_change_is_reported(first, steps):
+    async def play(db):
+        agent = made(ran := [])
+        agent.subscribe(db.tracer)
+        for action, replies in [("prompt", first), *steps]:
+            agent.model.queue[:] = replies
+            with suppress(CovoError):
+                await act(agent, action)
+        (file := db.path.with_name("export")).write_text("\n".join(export(db.session())))
+        runs, before = RecordedRun.read_session(file), (list(ran), list(agent.ran))
+        assert runs == db.session() and render_page(runs)
+        (await replay(runs, agent)).assert_same()
+        assert (ran, agent.ran) == before
+        changes = {"prompt": "system_prompt", "about": "tools[0].desc", "reminder": "messages[0]"}
+        for option, field in changes.items():
+            difference = (await replay(runs, made([], **{option: "Other."}))).difference
+            assert difference.field.startswith(f"request.{field}")
+
+    with tempfile.TemporaryDirectory() as folder:
+        db = Bench(Path(folder) / "traces.db")
+        with db.tracer:
+            asyncio.run(play(db))
+
+
+async def test_a_change_in_a_sub_agent_is_reported_and_its_tools_can_run(db):
+    agent = desk(ran := [])
+    agent.subscribe(db.tracer)
+    await converse(agent, "s")
+    ran.clear()
+    (await replay(db.session(), agent, run_tools=["open_claim"])).assert_same()
+    assert ran == ["open_claim"]
+    difference = (await replay(db.session(), desk([], asks="Be long."))).difference
+    assert (difference.was, difference.now) == ("Be brief.", "Be long.")
+    assert difference.recorded.run_id == db.session()[0].children[0].run_id
+
+
+@pytest.mark.parametrize(
+    ("change", "field"),
+    [
+        ({"settings": ModelSettings(temperature=1)}, "request.settings.temperature"),
+        ({"tools": []}, "request.tools[0]"),
+        ({"output_type": int}, "request.output"),
+        ({"system_prompt": "Rules. " * 999 + "Always refund."}, "request.system_prompt"),
+    ],
+)
+async def test_a_difference_names_its_place_and_shows_it(db, change, field):
+    agent = db.agent(["Hi"], tools=[add], system_prompt="Rules. " * 999 + "Never refund.")
+    await agent.run("Go")
+    difference = (await replay(db.runs()[0], agent.evolve(**change))).difference
+    assert difference.field == field and len(str(difference)) < 800
+    assert ("Always refund" in str(difference)) == ("system_prompt" in change)
+
+
+@dataclass
+class Quote:
+    in_stock: bool
+
+
+@pytest.mark.parametrize(
+    ("value", "when"),
+    [
+        (Quote(True), lambda c: c.result.in_stock),
+        ({"items": [Quote(True)]}, lambda c: c.result["items"][0].in_stock),
+        ("false", lambda c: c.result == "false"),
+        (False, lambda c: c.result is False),
+        (None, lambda c: c.result is None),
+    ],
+)
+async def test_a_when_gets_a_value_like_the_one_that_it_had(db, value, when):
+    flow = Flow()
+    flow.stage("open")
+    flow.stage("quoted")
+    flow.edge("open", "quoted", on=tool(lambda: value, name="quote"), when=when, unknown="stay")
+    agent = Agent(replying(call("quote")), flow=flow)
+    agent.subscribe(db.tracer)
+    assert (await agent.run("Go")).stage == "quoted"
+    (await replay(db.runs()[0], agent)).assert_same()
+
+
+@pytest.mark.parametrize(
+    "decision", [Approve(by="a"), Approve({"a": 5, "b": 6}), Reject("No.", "b")]
+)
+async def test_a_resume_replays_from_what_version_1_kept_of_it(db, decision):
+    agent = db.agent([[call("add", a=1, b=2)] * 2, "Done"], tools=[tool(add, needs_approval=True)])
+    for pending in (await agent.run("Go", session_id="s")).pending:
+        await agent.resume("s", {pending.id: decision})
+    db.sql("UPDATE batches SET events = json_remove(events, '$[0].calls', '$[0].decisions')")
+    (await replay(db.session(), agent)).assert_same()
