@@ -6,7 +6,7 @@ from html.parser import HTMLParser
 import pytest
 from attrs import evolve
 
-from covo_fsm import Agent
+from covo_fsm import Agent, Flow
 from covo_fsm.errors import UsageError
 from covo_fsm.machine import events as e
 from covo_fsm.machine.table import SILENT, TABLE
@@ -16,7 +16,16 @@ from covo_fsm.tracing import get_tracer
 from covo_fsm.tracing.external_calls import LLM_CALL
 from covo_fsm.tracing.page import render_page
 from tests.support import add, record
-from tests.tracing.page_runs import HOSTILE, HOSTILE_SHOWN, data_of, one_call, played, refund
+from tests.tracing.page_runs import (
+    HOSTILE,
+    HOSTILE_SHOWN,
+    MARKUP,
+    data_of,
+    one_call,
+    played,
+    refund,
+)
+from tests.tracing.support_desk import converse, desk
 
 
 def rows(events, *keys):
@@ -97,15 +106,15 @@ def test_each_outcome_is_on_its_row():
         ("track_parcel", "failed"),
         ("gpt-5", "rejected"),
         ("turn 4", "paused"),
-        ("issue_coupon", "skipped"),
+        ("issue_coupon", "denied"),
         ("refund", "paused"),
     ]
 
 
 def test_a_skipped_call_shows_what_the_model_asked_for():
     assert notes_of(refund(), "issue_coupon") == [
-        ("Arguments", '{\n  "percent": 50\n}'),
         ("Reason", "Coupons stop at 20 percent."),
+        ("Arguments", '{\n  "percent": 50\n}'),
     ]
 
 
@@ -133,7 +142,7 @@ def test_a_resumed_run_shows_the_calls_that_it_takes_up():
         e.ToolSkipped("a", "refund", "denied"),
     ]
     assert rows(played(enumerate(script)), "name", "status")[2:] == [
-        ("refund", "skipped"),
+        ("refund", "denied"),
         ("b", "unfinished"),
     ]
 
@@ -186,12 +195,82 @@ def test_a_result_is_in_the_file_once_and_an_attachment_is_only_described():
     assert notes_of(events, "prompt") == [("Image", "a.png, image/png, 5 bytes")]
 
 
-@pytest.mark.parametrize("events", [[], one_call("a", run_id="a") + one_call("b", run_id="b")])
-def test_the_events_must_be_of_one_run(events):
-    with pytest.raises(UsageError, match=r"one run, not of [02]"):
-        render_page(events)
+def test_a_page_needs_a_run_and_lays_several_end_to_end():
+    with pytest.raises(UsageError, match="needs a run"):
+        render_page([])
+    events = one_call("a", run_id="a") + one_call("b", run_id="b")
+    assert [row[1:] for row in rows(events, "depth", "start", "end") if not row[0]] == [
+        (0, 2),
+        (2, 4),
+    ]
 
 
 def test_an_illegal_run_is_refused():
     with pytest.raises(TraceViolation, match="line 1"):
         render_page(refund()[1:])
+
+
+@pytest.fixture
+async def session(db):
+    """The rows of a whole session by name, each with its notes as a dict."""
+    agent = desk([])
+    agent.subscribe(db.tracer)
+    await converse(agent, "s")
+    data, named = data_of(render_page(db.session())), {}
+    for span in data["spans"]:
+        span["notes"] = dict(data["notes"][n][:2] for n in span["notes"])
+        named.setdefault(span["name"], []).append(span)
+    return data, named
+
+
+def test_a_session_shows_who_decided_what_and_why_it_waited(session):
+    _, named = session
+    assert [(s["status"], "50" in s["notes"]["Arguments"]) for s in named["coupon"]] == [
+        ("invalid", False),
+        ("paused", True),
+        ("rejected", True),
+    ]
+    assert [s["status"] for s in named["refund"]] == ["denied", "held", "paused", "completed"]
+    assert all("A-1042" in span["notes"]["Arguments"] for span in named["refund"])
+    assert named["rejected by ben"][0]["notes"]["Reason"] == "Coupons stop at 20 percent."
+    edit = named["approved by ben"][0]["notes"]
+    assert "80" in edit["Changed to"] and "89" in edit["Arguments"]
+    assert [(s["preview"], s["depth"]) for s in named["approved by ann"]] == [("open_claim P-9", 4)]
+    assert "needs approval" in named["carrier"][0]["notes"]["Waits for approval of open_claim"]
+    waits, given = named["print_label"]
+    assert "ticket" in waits["notes"]["Waits for the result of print_label"]
+    assert (given["preview"], given["notes"]["Result"]) == (
+        "result given by printer",
+        '{"label":"L-3"}',
+    )
+
+
+def test_a_session_shows_what_was_stored_tried_and_spent(session):
+    data, named = session
+    notes = named["refund"][-1]["notes"]
+    assert notes["Result"].endswith("****.") and notes["Result, before hooks"].endswith("4242.")
+    assert "80 euros are on their way to the card ****." in [s["preview"] for s in named["gpt-5"]]
+    assert named["resume"][-1]["notes"]["Text"].endswith("****.")
+    assert "in get_order" in named["attempt 1"][0]["notes"]["Traceback"]
+    assert named["prompt"][0]["notes"]["Image"] == "door.png, image/png, 48,213 bytes"
+    assert (named["gpt-5"][0]["facts"]["Cost"], data["cost"]) == ("$0.0064", "$0.0512")
+    assert data["tokens"] == {"input": 8 * 1200, "output": 8 * 80}
+    second = data["requests"][named["gpt-5"][1]["request"]]
+    assert second["summary"] == "1 as before, 3 new"
+    assert data["notes"][second["changed"][0]][1].split("\n")[:2] == [
+        "-The customer: unknown",
+        "+The customer: ada@example.com",
+    ]
+
+
+async def test_a_stage_of_any_name_adds_no_markup(db):
+    async def page_of(name):
+        flow = Flow()
+        for stage in ("a", name):
+            flow.stage(stage)
+        for source, dest in (("a", name), (name, "a"), (name, name)):
+            flow.edge(source, dest, signal=name + dest)
+        await db.agent([], flow=flow).set_stage(name, name)
+        return render_page(db.session(name))
+
+    assert tags(await page_of(MARKUP)) == tags(await page_of("plain"))

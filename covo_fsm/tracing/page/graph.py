@@ -27,36 +27,47 @@ class Route(NamedTuple):
 def draw(graph: Graph) -> str:
     """The picture, with the element ids of `covo-fsm diagram`. The page's style colours it."""
     tops, parts, y = {}, [], 0
-    for box in graph.boxes:
-        height, markup = _box(box, y)
-        tops[box.name] = y
+    for state in graph.boxes:
+        height, markup = _state(state, y)
+        tops[state.name] = y
         parts.append(markup)
         y += height
-        parts += (_straight(a, y) for a in graph.arrows if a.on_main_chain and a.source == box.name)
+        onward = (a for a in graph.arrows if a.on_main_chain and a.source == state.name)
+        parts += (_edge(arrow, straight(arrow.trigger, y, GAP)) for arrow in onward)
         y += GAP
     routes: list[Route] = []
     detours = (arrow for arrow in graph.arrows if not arrow.on_main_chain)
     for arrow in sorted(detours, key=lambda a: abs(tops[a.source] - tops[a.dest])):
         upper, lower = sorted((tops[arrow.source], tops[arrow.dest]))
-        routes.append(_route(upper, lower, routes))
-        parts.append(_detour(arrow, routes[-1], downward=tops[arrow.source] == upper))
-    reach = HALF_WIDTH + LANE * max(route.lane for route in routes) + 4 * MARGIN
-    view = f"{-reach} {-MARGIN} {2 * reach} {y - GAP + 2 * MARGIN}"
-    return f'<svg viewBox="{view}" role="img" aria-label="The state machine">{"".join(parts)}</svg>'
+        routes.append(route(upper, lower, routes))
+        parts.append(_edge(arrow, detour(arrow.trigger, routes[-1], tops[arrow.source] == upper)))
+    return svg(parts, routes, y - GAP, "The state machine")
 
 
-def _box(box: Box, top: int) -> tuple[int, str]:
-    lines = [[a] for a in box.internal if a.trigger not in ASIDES | SILENT]
-    if asides := [a for a in box.internal if a.trigger in ASIDES]:
+def svg(parts: list[str], routes: list[Route], height: int, name: str) -> str:
+    """A picture that has room for these routes."""
+    reach = HALF_WIDTH + LANE * max([2, *(each.lane for each in routes)]) + 4 * MARGIN
+    view = f"{-reach} {-2 * MARGIN} {2 * reach} {height + 4 * MARGIN}"
+    return f'<svg viewBox="{view}" role="img" aria-label="{name}">{"".join(parts)}</svg>'
+
+
+def box(text: str, height: int) -> str:
+    """A state's shapes. Here and below, `text` is markup."""
+    return (
+        f'<rect x="{-HALF_WIDTH}" width="{2 * HALF_WIDTH}" height="{height}" rx="{CORNER}"/>'
+        f'<text y="{HEAD / 2}">{text}</text>'
+    )
+
+
+def _state(state: Box, top: int) -> tuple[int, str]:
+    lines = [[a] for a in state.internal if a.trigger not in ASIDES | SILENT]
+    if asides := [a for a in state.internal if a.trigger in ASIDES]:
         lines.append(asides)
     height = HEAD + LINE * len(lines) + (3 if lines else 0)
     inside = (part for n, line in enumerate(lines) for part in _line(line, HEAD - 2 + n * LINE))
-    return height, (
-        f'<g transform="translate(0 {top})">'
-        f'<g id="state__{box.name}" class="state{" taken" if box.visited else ""}">'
-        f'<rect x="{-HALF_WIDTH}" width="{2 * HALF_WIDTH}" height="{height}" rx="{CORNER}"/>'
-        f'<text y="{HEAD / 2}">{box.name}</text></g>{"".join(inside)}</g>'
-    )
+    classes = "state" + " taken" * state.visited
+    frame = element(f"state__{state.name}", classes, state.name, box(state.name, height))
+    return height, f'<g transform="translate(0 {top})">{frame}{"".join(inside)}</g>'
 
 
 def _line(arrows: list[Arrow], y: int) -> Iterator[str]:
@@ -67,20 +78,20 @@ def _line(arrows: list[Arrow], y: int) -> Iterator[str]:
             arrow,
             f'<rect x="{x:.1f}" y="{y}" width="{width:.1f}" height="{LINE - 1}" rx="4"/>'
             f'<text x="{x + width / 2:.1f}" y="{y + LINE // 2}">'
-            f"{arrow.trigger.removeprefix('history_')}</text>",
+            f"{arrow.trigger.removeprefix('history_').removesuffix('_change')}</text>",
         )
 
 
-def _straight(arrow: Arrow, y: int) -> str:
-    return _edge(
-        arrow,
-        f'<path d="M0 {y}v{GAP - 6}"/>'
-        f'<polygon points="0,{y + GAP} -4,{y + GAP - 7} 4,{y + GAP - 7}"/>'
-        f'<text class="beside" x="7" y="{y + GAP / 2 - 2}">{arrow.trigger}</text>',
+def straight(text: str, y: int, length: int) -> str:
+    """The shapes of an edge to the next state."""
+    tip = y + length
+    return (
+        f'<path d="M0 {y}v{length - 6}"/><polygon points="0,{tip} -4,{tip - 7} 4,{tip - 7}"/>'
+        f'<text class="beside" x="7" y="{y + length / 2 - 2}">{text}</text>'
     )
 
 
-def _route(upper: int, lower: int, shorter: list[Route]) -> Route:
+def route(upper: int, lower: int, shorter: list[Route]) -> Route:
     """The side with the fewest crossings, and there the first lane outside the shorter edges."""
     choices = []
     for side in (LEFT, RIGHT):
@@ -91,24 +102,28 @@ def _route(upper: int, lower: int, shorter: list[Route]) -> Route:
     return Route(upper, lower, side, lane)
 
 
-def _detour(arrow: Arrow, route: Route, downward: bool) -> str:
+def detour(text: str, route: Route, downward: bool) -> str:
+    """The shapes of any other edge."""
     side = route.side
-    spread = 9 * (route.lane - 2)  # outer lanes also meet their boxes further out
+    spread = min(9, 9 * (route.lane - 2))  # outer lanes also meet their boxes further out
     upper, lower = route.upper + HEAD // 2 + 3 - spread, route.lower + HEAD // 2 + spread + 3
     start, end, turn = (upper, lower, CORNER) if downward else (lower, upper, -CORNER)
     wall, x = side * HALF_WIDTH, side * (HALF_WIDTH + LANE * route.lane)
     bend, neck = x - side * CORNER, wall + side * 7
-    return _edge(
-        arrow,
+    return (
         f'<path d="M{wall} {start}H{bend}Q{x} {start} {x} {start + turn}V{end - turn}'
         f'Q{x} {end} {bend} {end}H{neck}"/>'
         f'<polygon points="{wall},{end} {neck},{end - 4} {neck},{end + 4}"/>'
         f'<text transform="translate({x + side * 10} {(upper + lower) / 2}) rotate({side * 90})">'
-        f"{arrow.trigger}</text>",
+        f"{text}</text>"
     )
 
 
 def _edge(arrow: Arrow, shapes: str) -> str:
     classes = "edge" + " internal" * (arrow.source == arrow.dest) + " taken" * bool(arrow.count)
-    tooltip = escape("\n".join(line.text for line in arrow.label))
-    return f'<g id="{arrow.id}" class="{classes}"><title>{tooltip}</title>{shapes}</g>'
+    return element(arrow.id, classes, "\n".join(line.text for line in arrow.label), shapes)
+
+
+def element(id: str, classes: str, tooltip: str, shapes: str) -> str:
+    """A state or an edge that the page's script can light."""
+    return f'<g id="{id}" class="{classes}"><title>{escape(tooltip)}</title>{shapes}</g>'

@@ -1,6 +1,6 @@
 """What an event has to say, as titled blocks of text that are safe to show."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -19,7 +19,7 @@ class Note(NamedTuple):
 
     title: str
     text: str
-    style: Literal["prose", "thinking", "code", "error"] = "prose"
+    style: Literal["prose", "thinking", "code", "error", "diff"] = "prose"
 
     def shown(self) -> "Note":
         """With the characters that are invisible, or that reorder text, spelled out."""
@@ -30,6 +30,24 @@ class Note(NamedTuple):
 def label(text: str) -> str:
     """Text as one short line."""
     return printable(text[:LONGEST_LABEL]) + "…" * (len(text) > LONGEST_LABEL)
+
+
+def preview(text: str) -> str:
+    """The start of a text, as one line."""
+    return label(" ".join(text[:LONGEST_LABEL].split()))
+
+
+def cost_of(spent: Sequence[covo.Spend]) -> str:
+    """The dollars for some requests. It is empty if no price is known, or can be looked up."""
+    try:
+        costs = [each.cost for each in spent if each.usage.total_tokens or each.dollars]
+    except covo.UsageError:  # the `prices` extra is not installed
+        return ""
+    if not (known := [cost for cost in costs if cost is not None]):
+        return ""
+    total = sum(known)
+    digits = 2 if total >= 1 else 4 if total >= 0.001 else 6
+    return "≥ " * (len(known) < len(costs)) + f"${total:,.{digits}f}"
 
 
 def data_note(title: str, value: Any) -> Note:
@@ -67,18 +85,19 @@ def event_notes(event: covo.AgentEvent) -> Iterator[Note]:
         case covo.MessageEnd() if event.aside:
             yield Note("Aside", event.aside)
         case covo.MessageEnd() | covo.HistoryAppend():
-            yield from _message_notes(event.message)
+            yield from message_notes(event.message)
         case covo.HistoryReplace():
             for message in event.messages:
-                yield from _message_notes(message)
+                yield from message_notes(message)
         case covo.ToolExecutionStart():
             yield data_note("Arguments", event.arguments)
         case covo.ToolExecutionUpdate():
             yield data_note("Progress", event.data)
         case covo.ToolExecutionEnd(result=covo.ToolResult() as result):
-            yield from _message_notes(result)
+            yield from message_notes(result)
         case covo.ToolSkipped():
-            yield Note("Reason", event.detail or event.reason)
+            is_refused = event.reason in ("denied", "invalid")
+            yield Note("Reason", event.detail or event.reason, "error" if is_refused else "prose")
         case covo.Custom(data=dict() as call) if event.name in (LLM_CALL, TOOL_CALL):
             if call.get("error") is not None:
                 yield Note("Error", str(call["error"]), "error")
@@ -89,7 +108,8 @@ def event_notes(event: covo.AgentEvent) -> Iterator[Note]:
             yield data_note("Data", event.data)
 
 
-def _message_notes(message: covo.Message) -> Iterator[Note]:
+def message_notes(message: covo.Message) -> Iterator[Note]:
+    """All the text of a message."""
     if message.role == "user":
         for part in message.parts:
             yield Note("Prompt", part) if isinstance(part, str) else _attachment_note(part)
@@ -108,5 +128,5 @@ def _message_notes(message: covo.Message) -> Iterator[Note]:
 
 
 def _attachment_note(part: covo.Image | covo.File) -> Note:
-    source = part.url or f"{len(part.data or b''):,} bytes"
+    source = part.url or (part.data and f"{len(part.data):,} bytes") or None
     return Note(part.kind.title(), ", ".join(filter(None, [part.name, part.media_type, source])))

@@ -1,10 +1,11 @@
-// Only the rows in view exist, and the time axis fits them: the thousandth turn is as quick to
-// draw, and as easy to read, as the first.
+// Only the rows in view exist. The time axis fits the runs in view or, if those are long, the whole
+// turns in view: the thousandth turn is as quick to draw, and as easy to read, as the first.
 
 const viewport = byId("viewport");
 const rows = byId("rows");
 const ROW_HEIGHT = parseFloat(getComputedStyle(rows).getPropertyValue("--row"));
 const TICK_WIDTH = 60;
+const LONG_RUN = 150; // rows
 rows.style.height = `${spans.length * ROW_HEIGHT}px`;
 
 function drawWaterfall(cursor) {
@@ -21,9 +22,10 @@ function drawWaterfall(cursor) {
 }
 
 function timeRange(visible) {
-  if (visible.length === spans.length || !visible.length) return [0, runLength || 0.001];
-  const inner = visible.filter((span) => span.kind !== "run");
-  const from = Math.max(0, Math.min(...visible.map((span) => span.start)));
+  if (!visible.length) return [0, runLength || 0.001];
+  const whole = (span) => (span.run.last - span.run.index < LONG_RUN ? span.run : span.turn);
+  const from = Math.max(0, Math.min(...visible.map((span) => whole(span).start)));
+  const inner = visible.map(whole).filter((span) => span.kind !== "run" || span.last - span.index < LONG_RUN);
   return [from, Math.max(from + 1e-5, ...inner.map(endOf))];
 }
 
@@ -46,6 +48,7 @@ function row(span, cursor, place) {
   const name = element("div", "name", element("i", "icon"), element("bdi", "title", span.name));
   name.style.setProperty("--depth", span.depth);
   if (span.status !== "completed") name.append(badge(span.status));
+  if (span.facts.Changed) name.append(element("span", "badge changed", "± request"));
   name.append(element("bdi", "preview", span.preview));
 
   const [left, right] = [place(span.start), place(endOf(span))];
@@ -64,6 +67,7 @@ function row(span, cursor, place) {
   node.ariaSelected = span.index === cursor.span;
   node.dataset.span = span.index;
   node.classList.toggle("ahead", span.first > cursor.step);
+  node.classList.toggle("found", found.has(span));
   node.style.top = `${span.index * ROW_HEIGHT}px`;
   return node;
 }
