@@ -170,12 +170,15 @@ class RunContext(Spending, Generic[Deps]):
         """Stop the run, interrupting what it waits for. The caller gets `error`."""
         self._host.abort(error)
 
-    def add_usage(self, usage: Usage, model: Provider | str = "") -> None:
+    def add_usage(self, usage: Usage | Spend, model: Provider | str = "") -> None:
         """Count tokens spent outside the loop, such as by a tool's own model call.
 
-        Without the `model`, such as "openai:gpt-5", the run's cost is unknown.
+        Without the `model`, such as "openai:gpt-5", the run's cost is unknown. One of another
+        run's `spent` is counted as it is.
         """
-        if usage != NO_USAGE:
+        if isinstance(usage, Spend):
+            self._host.spend(usage)
+        elif usage != NO_USAGE:
             self._host.spend(Spend.of(model, usage))
 
     async def replace_history(self, messages: Sequence[Message]) -> None:
