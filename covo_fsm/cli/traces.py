@@ -82,9 +82,11 @@ def _list(traces: Traces, options: argparse.Namespace) -> None:
         _print([dumps(runs).decode()])
         return
     has_stages = any(run["stage"] for run in runs)
+    has_children = any(run["parent_run_id"] for run in runs)
     rows = [
         {
-            "run": re.sub(rf"^([0-9a-f]{{{SHORT_ID}}})[0-9a-f]{{20}}$", r"\1", run["run_id"]),
+            "run": _short(run["run_id"]),
+            **({"within": _short(run["parent_run_id"] or "-")} if has_children else {}),
             "started": time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(run["started"])),
             "status": run["status"],
             **({"stage": run["stage"]} if has_stages else {}),
@@ -97,6 +99,10 @@ def _list(traces: Traces, options: argparse.Namespace) -> None:
         for run in runs
     ]
     _print(_table(rows) or ["no runs"])
+
+
+def _short(run_id: str) -> str:
+    return re.sub(rf"^([0-9a-f]{{{SHORT_ID}}})[0-9a-f]{{20}}$", r"\1", run_id)
 
 
 def _show(traces: Traces, options: argparse.Namespace) -> None:

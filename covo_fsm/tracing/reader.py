@@ -31,8 +31,12 @@ _RUNS = f"""SELECT run_id, session_id, parent_run_id, entry, prompt, status, err
 _TOKENS = "sum(input_tokens) AS input_tokens, sum(output_tokens) AS output_tokens"
 _TIMES = "avg(duration) AS mean_seconds, max(duration) AS max_seconds"
 _CALLS = f"count(*) AS calls, sum(status != 'completed') AS not_completed, {_TIMES}"
+# A sub-agent's tokens are in its caller's total.
+_RUN_TOKENS = _TOKENS.replace("sum(", "sum(is_top * ")
+_IS_TOP = "NOT EXISTS (SELECT 1 FROM runs p WHERE p.run_id = runs.parent_run_id AND p.turns)"
 _STATS = {
-    "runs": f"SELECT status, count(*) AS runs, {_TIMES}, {_TOKENS} FROM runs",
+    "runs": f"""SELECT status, count(*) AS runs, {_TIMES}, {_RUN_TOKENS}
+        FROM (SELECT *, {_IS_TOP} AS is_top FROM runs)""",
     "models": f"SELECT model, {_CALLS}, {_TOKENS} FROM model_calls",
     "tools": f"SELECT name AS tool, {_CALLS} FROM tool_calls",
 }

@@ -5,6 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from copy import deepcopy
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -104,6 +105,8 @@ class _Director:
         self, run: RecordedRun, agent: covo.Agent[Any, Any], options: _Options, prompt: Any = None
     ) -> None:
         self._provider = ReplayProvider(run, withheld=True)
+        for name in filter(partial(hasattr, agent.model), ("price", "vendor", "host")):
+            setattr(self._provider, name, getattr(agent.model, name))  # for a budget in dollars
         self._run, self._agent, self._options = run, agent, options
         self._events: list[covo.AgentEvent] = []
         self._requests: dict[int | None, Request] = {}
@@ -133,9 +136,10 @@ class _Director:
         is_rewritten = prompt is None and any(notes.rewritten for notes in run.notes.values())
         self._rewritten, self._before_prompt = stored if is_rewritten else None, waiting
 
-    async def replay(self, deps: Any, is_nested: bool = False) -> Replay:
+    async def replay(self, deps: Any, caller: covo.ToolContext[Any] | None = None) -> Replay:
         agent, store, error = await self._agent.__aenter__(), MemoryStore(), None
-        store.is_scratch = is_nested  # type: ignore[attr-defined]
+        store.is_scratch = caller is not None  # type: ignore[attr-defined]
+        self._caller = caller
         restorer = SimpleNamespace(before_message_persist=self._restore_prompt)
         last = SimpleNamespace(name=__name__, lifecycle_hook=lambda: restorer)
         double = agent.evolve(
@@ -169,6 +173,9 @@ class _Director:
             self._steer(context)  # at its end, no more is taken
         elif isinstance(event, covo.MessageStart) and self._options.requests:
             self._requests[event.seq] = Request.of(context.phase.request)
+        elif isinstance(event, covo.AgentEnd) and self._caller:
+            for each in context.spent:
+                self._caller.add_usage(each)
         self._ends += event.type in ENDS
         self._steps += is_step(event)
         if self._steps == self._cancel_at:
@@ -202,9 +209,8 @@ class _Director:
         if tool and tool.agent and children:
             for child in children:
                 director = _Director(child, tool.agent, self._options)
-                outcome = await director.replay(context.deps, is_nested=True)
+                outcome = await director.replay(context.deps, context)
                 self._below = self._below or outcome.difference
-                context.add_usage(getattr(child.events[-1], "usage", covo.Usage()))
         elif real if isinstance(real, bool) else context.name in real:
             return await call_next(context)
         with suppress(TimeoutError):  # so that the calls of a batch end in the recorded order

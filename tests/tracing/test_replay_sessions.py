@@ -21,10 +21,11 @@ from covo_fsm import (
     Reject,
     Result,
     ToolContext,
+    Usage,
     UserMessage,
     tool,
 )
-from covo_fsm.policies import CompactionHook
+from covo_fsm.policies import BudgetHook, CompactionHook
 from covo_fsm.rules import at_most, never
 from covo_fsm.testing import ScriptedProvider, call
 from covo_fsm.tracing import RecordedRun, replay
@@ -175,6 +176,17 @@ async def test_a_difference_names_its_place_and_shows_it(db, change, field):
     difference = (await replay(db.runs()[0], agent.evolve(**change))).difference
     assert difference.field == field and len(str(difference)) < 800
     assert ("Always refund" in str(difference)) == ("system_prompt" in change)
+
+
+@pytest.mark.parametrize("budget", [{"max_tokens": 250}, {"max_cost": 2.5}])
+async def test_a_budget_that_sub_agents_use_up_ends_the_replay_at_the_same_place(db, budget):
+    child = Agent(ScriptedProvider(lambda request: ["Hi", Usage(100, 10)]))
+    tools, hooks = [child.as_tool("ask", "Asks.")], [BudgetHook(**budget)]
+    agent = db.agent(lambda request: call("ask", prompt="Hi"), tools=tools, hooks=hooks)
+    agent.model.price = child.model.price = lambda usage: usage.total_tokens / 100
+    with pytest.raises(CovoError, match="budget"):
+        await agent.run("Go", session_id="s")
+    (await replay(db.session(), agent)).assert_same()
 
 
 @dataclass

@@ -5,9 +5,9 @@ from contextlib import closing
 
 import pytest
 
-from covo_fsm import Lifecycle, Usage
+from covo_fsm import Agent, Lifecycle, Usage
 from covo_fsm.cli import main
-from covo_fsm.testing import call
+from covo_fsm.testing import ScriptedProvider, call
 from covo_fsm.tracing import RecordedRun
 from tests.support import add
 from tests.tracing.support_desk import converse, desk
@@ -80,6 +80,19 @@ def test_stats_count_calls_and_tokens(traces, run_id):
         ("scripted", 2, 10)
     ]
     assert {t["tool"]: t["not_completed"] for t in stats["tools"]} == {"add": 0, ESCAPES: 1}
+
+
+def test_a_sub_agent_is_listed_within_its_caller_and_counted_once(db, traces):
+    inner = Agent(ScriptedProvider([["Hi", Usage(7, 1)]]))
+    agent = db.agent([call("ask", prompt="Hi"), "Done"], tools=[inner.as_tool("ask", "Asks.")])
+    run_id = agent.run_sync("Go").run_id
+    assert [line.split()[1] for line in traces("list")[1].splitlines()] == [
+        "WITHIN",
+        run_id[:12],
+        "-",
+    ]
+    (stats,) = json.loads(traces("stats", "--json")[1])["runs"]
+    assert (stats["runs"], stats["input_tokens"]) == (2, 7)
 
 
 def test_prune_erases_old_runs_and_keeps_the_history_that_others_began_with(db, traces):

@@ -15,7 +15,7 @@ function drawDetails(cursor) {
     element("p", "eyebrow", `Event at ${offset(step.time)} · seq ${step.seq ?? cursor.step}`),
     element("h3", "", step.type),
     element("p", "move", step.source === step.dest ? `in ${step.dest}` : `${step.source} → ${step.dest}`),
-    noteList(step.notes.filter((id) => !inSpan.has(id))),
+    noteList(step.notes.filter((id) => step.span === span.index && !inSpan.has(id))),
   );
   const heading = element("h3", "", element("i", "icon"), element("bdi", "", span.name));
   if (span.kind !== "note") heading.append(badge(span.status));
