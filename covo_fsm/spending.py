@@ -31,6 +31,7 @@ class Spend:
         host: Its server, if that is no vendor's that we know.
         at: The Unix time.
         dollars: What its provider's own `price` gave.
+        estimate: What is priced in place of `usage`, for a reply that was cut before its count.
     """
 
     model: str
@@ -39,9 +40,10 @@ class Spend:
     host: str = ""
     at: int = 0
     dollars: float | None = None
+    estimate: Usage | None = None
 
     @classmethod
-    def of(cls, model: Any, usage: Usage) -> Self:
+    def of(cls, model: Any, usage: Usage, estimate: Usage | None = None) -> Self:
         """A request that a provider, or the model of this name, has just answered."""
         if isinstance(model, str):
             vendor, _, name = model.partition(":") if ":" in model else ("", "", model)
@@ -53,18 +55,20 @@ class Spend:
             getattr(model, "vendor", ""),
             getattr(model, "host", ""),
             int(time()),
-            float(price(usage)) if price else None,
+            float(price(estimate or usage)) if price else None,
+            estimate,
         )
 
     @property
     def cost(self) -> float | None:
-        """In dollars, or `None` if the price is unknown. It needs the `prices` extra."""
+        """In dollars, or `None` if its price or usage is unknown. It needs the `prices` extra."""
         if self.dollars is not None or not self.model:
             return self.dollars
         with needs("prices"):
             import genai_prices
 
-        usage = self.usage
+        if (usage := self.estimate or self.usage) == NO_USAGE and not usage.web_searches:
+            return None  # its server does not count
         counts = genai_prices.Usage(
             input_tokens=max(usage.input_tokens, usage.cached_tokens + usage.cache_write_tokens),
             cache_read_tokens=usage.cached_tokens,

@@ -24,7 +24,7 @@ from covo_fsm.rules import always, matching, only
 from covo_fsm.testing import ScriptedProvider, call
 
 SESSION = "coder"
-READ_FIRST = "read first"
+READ_FIRST, TEST_EDITS = "read first", "test your edits"
 
 
 def contents(file):
@@ -108,7 +108,7 @@ def make_agent(folder="project", model=None):
             name=READ_FIRST,
             reason="Read the file as it is now. The user may have changed it.",
         ),
-        always(work.run_tests, after=work.edit),
+        always(work.run_tests, after=work.edit, name=TEST_EDITS),
     ]
     return Agent(model or scripted(), tools=[work.list_files, work.read], flow=flow, rules=rules)
 
@@ -184,6 +184,8 @@ def undo(agent):
     agent.forget_sync(SESSION, READ_FIRST)  # the rule remembers what the model no longer does
     agent.set_stage_sync(SESSION, "plan")
     still_made = len(rewound.state.get("edits", []))
+    if not still_made:
+        agent.forget_sync(SESSION, TEST_EDITS)
     for name, before, after in reversed(session.state.get("edits", [])[still_made:]):
         file = Path(name)
         if contents(file) != after:

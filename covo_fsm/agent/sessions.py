@@ -16,7 +16,7 @@ from covo_fsm.errors import UsageError
 from covo_fsm.hooks.contexts import Deps, RunContext
 from covo_fsm.hooks.host import Host
 from covo_fsm.machine.events import Custom
-from covo_fsm.messages import Message
+from covo_fsm.messages import Message, Prompt, UserMessage
 from covo_fsm.options import RunOptions
 from covo_fsm.result import PendingCall, RunResult, SessionView
 from covo_fsm.runtime.bridge import sync_twin
@@ -113,7 +113,12 @@ class AgentSessions(AgentCore, Generic[Deps]):
         await fork(self.config, self.store, session_id, new_id, before)
 
     async def rewind(
-        self, session_id: str, *, before: int | str, **options: Unpack[RunOptions[Deps]]
+        self,
+        session_id: str,
+        *,
+        before: int | str,
+        for_prompt: Prompt | None = None,
+        **options: Unpack[RunOptions[Deps]],
     ) -> RunResult[None]:
         """Take back a message, all that follow it, and what they did to `state`.
 
@@ -121,12 +126,16 @@ class AgentSessions(AgentCore, Generic[Deps]):
 
         Args:
             before: The message's index in the history, or the `prompt_id` that it had.
+            for_prompt: The prompt that you will send in its place. The guards are asked about it
+                first, so that nothing is taken back for one that they refuse.
 
         Raises:
+            RunDenied: A guard refused.
             UsageError: `before` is no message, or is between a call and its result.
             SessionNotFound: There is no such session.
         """
-        return await self._errand(session_id, Rewind(before), 0, options)
+        prompt = None if for_prompt is None else UserMessage(for_prompt)
+        return await self._errand(session_id, Rewind(before, prompt), 0, options)
 
     async def replace_history(
         self, session_id: str, edit: Edit[Deps], **options: Unpack[RunOptions[Deps]]

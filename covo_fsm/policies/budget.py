@@ -107,7 +107,7 @@ class _Account:
         if self._max_tokens is not None and self._tokens >= self._max_tokens:
             raise self._exceeded(f"{self._max_tokens} tokens")
         if self._max_cost is not None:
-            self._price_of(Spend.of(context.model, Usage()))
+            self._price_of(Spend.of(context.model, Usage(1, 1)))
             if self._dollars >= self._max_cost:
                 raise self._exceeded(f"${self._max_cost:g}")
         self._check_time()
@@ -119,16 +119,19 @@ class _Account:
         with self._lock:
             for each in [each for each in context.spent if id(each) not in self._counted]:
                 self._counted[id(each)] = each
-                self._tokens += each.usage.total_tokens
+                self._tokens += (each.estimate or each.usage).total_tokens
                 self._dollars += 0 if self._max_cost is None else self._price_of(each)
 
     def _price_of(self, request: Spend) -> float:
         if (cost := request.cost) is not None:
             return cost
-        error = UnknownPrice(
-            f"the run has a budget in dollars, and the price of {request.model!r} is unknown: "
+        problem = (
+            f"the price of {request.model!r} is unknown: "
             "give its provider a price(usage), and add_usage a model"
+            if request.usage.total_tokens
+            else f"{request.model!r} has not said how many tokens it used"
         )
+        error = UnknownPrice(f"the run has a budget in dollars, and {problem}")
         self._run.stop(error)
         raise error
 

@@ -103,8 +103,9 @@ class Attempt(InnerScope):
                                 "not a Delta, Usage or Finish"
                             )
         finally:
-            if reply.finish or reply.usage != NO_USAGE:
-                run.spend(Spend.of(self._model, reply.usage))
+            estimate = reply.estimated_usage(context.request)
+            if reply.finish or estimate or reply.usage != NO_USAGE:
+                run.spend(Spend.of(self._model, reply.usage, estimate))
             context._response_usage, context._finish = reply.usage, reply.finish
         message = context._response = await off_loop_if(reply.has_long_calls, reply.message)
         reply.require_whole(message)

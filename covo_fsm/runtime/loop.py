@@ -90,6 +90,9 @@ class AgentLoop(Run):
         session, given = self.session, self._given
         self.stop.check()
         if given.errand is not None:
+            if prompt is not None:  # it is only judged: a later run is to store it
+                await self._recorder.as_stored(prompt, status="cancelled")
+                self.stop.check()
             await given.errand.do(self, self._recorder)
             return
         if self.has_choosers and prompt is None:

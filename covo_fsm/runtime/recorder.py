@@ -12,6 +12,7 @@ from covo_fsm.hooks.contexts import PersistContext, RunContext
 from covo_fsm.machine.events import HistoryAppend, HistoryReplace
 from covo_fsm.machine.table import PERSIST, Phase
 from covo_fsm.messages import AssistantMessage, Message, ToolResult, UserMessage
+from covo_fsm.result import Status
 from covo_fsm.runtime.run import Run
 from covo_fsm.runtime.scope import Scope, as_run_error
 from covo_fsm.sessions.records import OpenCall, Record
@@ -129,12 +130,15 @@ class Recorder:
                 inbox.remove(note)
             raise
 
-    async def as_stored(self, message: Message) -> Message | None:
-        """What the persist hooks make of a message that is kept elsewhere than in the history."""
+    async def as_stored(self, message: Message, status: Status = "completed") -> Message | None:
+        """What the persist hooks make of a message that is kept elsewhere than in the history.
+
+        If they accept it, their after-halves see this `status`.
+        """
         context, owed = PersistContext(self._run, message), list[Hook]()
         try:
             await run_guards(self._run.config.chain.phases.get(PERSIST, ()), context, owed)
-            context._ended("completed", None)
+            context._ended(status, None)
         except Exception as refusal:
             context._ended(status_of(refusal), refusal)
             self._run.stop.request(as_run_error(refusal))

@@ -8,8 +8,9 @@ from attrs import evolve
 from covo_fsm._support.json import well_formed
 from covo_fsm.errors import CutReply, EmptyReply, ProviderError, Refusal, TransportError
 from covo_fsm.machine.events import MessageUpdate
-from covo_fsm.messages import NO_USAGE, AssistantMessage
-from covo_fsm.model import Delta, Finish, ToolSpec
+from covo_fsm.messages import NO_USAGE, AssistantMessage, Usage
+from covo_fsm.model import Delta, Finish, ModelRequest, ToolSpec
+from covo_fsm.sessions.shortening import estimate_tokens
 from covo_fsm.tools.reading import read_call
 
 MAX_CHARACTERS = 32 * 2**20
@@ -95,6 +96,16 @@ class Reply:
     def has_long_calls(self) -> bool:
         """Whether `message` takes long."""
         return bool(self._calls) and self._size > LONG_CHARACTERS
+
+    def estimated_usage(self, request: ModelRequest) -> Usage | None:
+        """Most providers count at the end, and charge also for a reply that is cut before that."""
+        if self.finish or not self._size:
+            return None
+        given = self.usage.input_tokens or (
+            len(request.system_prompt) // 4 + sum(map(estimate_tokens, request.messages))
+        )
+        made = max(self.usage.output_tokens, self._size // 4)
+        return evolve(self.usage, input_tokens=given, output_tokens=made)
 
     def message(self) -> AssistantMessage:
         """The reply as far as it has arrived."""

@@ -8,11 +8,12 @@ from attrs import evolve, frozen
 from covo_fsm.errors import SessionNotFound, UsageError
 from covo_fsm.flows.parts import STAY
 from covo_fsm.machine.events import Entry, StageChange
-from covo_fsm.messages import AssistantMessage, ToolCall
+from covo_fsm.messages import AssistantMessage, ToolCall, ToolResult, UserMessage
 from covo_fsm.runtime.config import Config
 from covo_fsm.runtime.recorder import Recorder
 from covo_fsm.runtime.run import Run
 from covo_fsm.sessions.history import open_calls
+from covo_fsm.sessions.loading import read_session
 from covo_fsm.sessions.records import (
     HistoryRecord,
     InboxRecord,
@@ -47,6 +48,11 @@ class _Past:
         self._place = place = len(messages) if before is None else timeline.place_of(before)
         for call in open_calls(messages[:place]):
             reply = max(n for n in range(place) if messages[n].role == "assistant")
+            if before is None:
+                raise UsageError(
+                    f"the call of {call.name} has no result yet, and a copy would run it again: "
+                    f"wait for it, or pass before={reply}"
+                )
             raise UsageError(
                 f"index {place} is between the call of {call.name} and its result; "
                 f"the nearest before it is {reply}"
@@ -59,7 +65,7 @@ class _Past:
         yield from self._timeline.records_before(self._place)
         yield from self._stage(unanswered)
         yield MemoryRecord(dict(self._now.memory))
-        yield InboxRecord(tuple(filter(notes.is_from_engine, self._now.inbox)))
+        yield InboxRecord(tuple(self._news(unanswered)))
         yield self._limits()
 
     def _limits(self) -> LimitsRecord:
@@ -76,6 +82,21 @@ class _Past:
             for each in self._now.limits.values()
         )
         return LimitsRecord(tuple(limits))
+
+    def _news(self, unanswered: Sequence[str]) -> Iterator[UserMessage]:
+        """A call that the model knows as still running must not stay so for ever."""
+        now = self._now
+        for message in now.history.messages[self._place :]:
+            result = notes.late_result_in(message)
+            if isinstance(message, UserMessage) and result and self._is_kept(result.call_id):
+                yield message
+        for call in (now.jobs[id].call for id in unanswered if self._is_kept(id)):
+            unknown = ToolResult(call.id, call.name, notes.NOT_AWAITED, is_error=True)
+            yield notes.of_late_result(call, unknown)
+        yield from filter(notes.is_from_engine, now.inbox)
+
+    def _is_kept(self, call_id: str) -> bool:
+        return call_id.partition("/")[0] not in self._cut_calls
 
     def _stage(self, unanswered: Sequence[str]) -> list[Record]:
         now = self._now
@@ -95,7 +116,7 @@ class _Past:
     def rewound(self) -> list[Record]:
         """The session that is to take this one's place."""
         now = self._now
-        dropped = [id for id in now.jobs if id.partition("/")[0] in self._cut_calls]
+        dropped = [id for id in now.jobs if not self._is_kept(id)]
         history, *rest = Session.of(map(encode, self.records(dropped)), "").records()
         assert isinstance(history, HistoryRecord)
         # The ids of prompts that compaction has dropped stay taken.
@@ -127,11 +148,14 @@ class Rewind:
 
     entry: ClassVar[Entry] = "rewind"
     before: object
+    prompt: UserMessage | None = None  # which its guards are asked about first
 
     async def check(self, config: Config, session: Session) -> None:
         if self.before is None:
             raise UsageError("before is an index in the history, or the id of a prompt")
         await self._past(config, session)
+        if self.prompt:
+            config.in_stage(session.stage).require_sendable(self.prompt)
 
     async def _past(self, config: Config, session: Session) -> _Past:
         assert session.id is not None
@@ -140,8 +164,11 @@ class Rewind:
 
     async def do(self, run: Run, recorder: Recorder) -> None:
         source = run.session.stage
-        await recorder.save()  # what this run's own guards have put in the state is taken back too
+        stored = await read_session(run.config.store, run.session.id or "")
+        own = {key: value for key, value in run.session.state.items() if key not in stored.state}
+        await recorder.save()
         await recorder.become((await self._past(run.config, run.session)).rewound())
+        run.session.state = own | run.session.state  # this run's guards may need theirs at its end
         if source and (dest := run.session.stage or source) != source:
             run.enter_stage()
             run.lifecycle.fire(StageChange(source, dest, "rewind", "rewind"))

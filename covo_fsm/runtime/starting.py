@@ -63,7 +63,7 @@ async def checked_input(
         _require_stage(config.flow, session)
     if errand is not None:
         await errand.check(config, session)
-        return RunInput(errand.entry, deps, errand=errand)
+        return RunInput(errand.entry, deps, getattr(errand, "prompt", None), errand=errand)
     stages = config.flow.stages.values() if config.flow and not config.models else ()
     if not config.models and not (stages and all(stage.models for stage in stages)):
         raise UsageError('this agent has no model: pass one, such as "openai:gpt-6-luna"')

@@ -1,9 +1,10 @@
 """An agent as the tool of another. The child has its own run, and no session of its own."""
 
 import sys
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextvars import ContextVar
 from functools import partial
+from itertools import takewhile
 from types import SimpleNamespace
 from typing import Annotated, Any, Unpack
 
@@ -18,9 +19,11 @@ from covo_fsm.errors import (
 )
 from covo_fsm.hooks.contexts import ToolContext, current_run
 from covo_fsm.machine.events import AgentEnd, AgentEvent, ToolExecutionStart, TurnEnd
+from covo_fsm.messages import ToolResult
 from covo_fsm.result import Resumption, RunResult
 from covo_fsm.sessions import encode, import_session
 from covo_fsm.sessions.loading import read_session
+from covo_fsm.sessions.session import Session
 from covo_fsm.stores.memory import MemoryStore
 from covo_fsm.tools.definition import Tool, ToolOptions, from_function
 
@@ -70,6 +73,17 @@ async def _restored(paused: Resumption, store: MemoryStore) -> dict[str, Any]:
     session_id = paused.memo["session"]
     await import_session(store, session_id, "\n".join(paused.memo["records"]))
     return {"session_id": session_id, "decisions": paused.decisions, "store": store}
+
+
+def awaited_results(paused: Resumption) -> Iterator[ToolResult]:
+    """The results that a paused child had waited for, and that its model has yet to see."""
+    child = Session.of(paused.memo["records"], paused.memo["session"])
+    for message in takewhile(lambda each: each.role == "tool", reversed(child.history.messages)):
+        if isinstance(message, ToolResult) and message.call_id in child.asked:
+            yield message
+    for inner in (call.inner for call in child.calls.values() if call.inner):
+        if isinstance(inner.memo, dict) and inner.memo.keys() >= {"records", "tools_run"}:
+            yield from awaited_results(inner)
 
 
 class _WatchedStore(MemoryStore):

@@ -72,7 +72,10 @@ class Timeline:
             for place, moment in enumerate(self._moments):
                 if before and before in moment.prompt_ids:
                     return place
-            raise UsageError(f"the history has no prompt with the id {before!r:.80}")
+            raise UsageError(
+                f"the history has no prompt with the id {before!r:.80}. "
+                "For one from before an import or a compaction, give an index"
+            )
         length = len(self._moments)
         if type(before) is not int or not -length <= before <= length:
             raise UsageError(f"before is an index from 0 to {length}, not {before!r:.40}")

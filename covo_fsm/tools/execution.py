@@ -32,7 +32,7 @@ from covo_fsm.hooks.extensions import Middleware
 from covo_fsm.hooks.host import CALLER, Caller
 from covo_fsm.machine.lifecycle import is_async
 from covo_fsm.tools.definition import Tool
-from covo_fsm.tools.results import UnfaithfulResult, as_data, fetch
+from covo_fsm.tools.results import Reading, UnfaithfulResult, as_data, fetch
 from covo_fsm.tools.threads import ToolThread, thread_slot
 
 Arguments = dict[str, Any]
@@ -302,20 +302,28 @@ class Execution:
         def call_and_fetch() -> Any:
             value = call()
             attempt.has_returned = True
-            return fetch(value, on_loop=False, until=given_up)
+            return fetch(value, on_loop=False, until=reading)
+
+        def is_nearly_done() -> bool:
+            return attempt.has_returned and not reading.has_met_lazy
 
         chosen = self._around.on_calling_thread
         on_caller = django.is_in_use() if chosen is None else chosen
         start = WAITING_THREAD.get() if on_caller else on_new_thread
-        given_up = threading.Event()
+        reading = Reading()
         try:
-            return await self._on_thread(call_and_fetch, start)
+            return await self._on_thread(call_and_fetch, start, is_nearly_done)
         finally:
-            given_up.set()
+            reading.is_given_up = True
 
-    def _on_thread(self, call: Callable[[], Any], start: Callable[[Job], None]) -> Awaitable[Any]:
+    def _on_thread(
+        self,
+        call: Callable[[], Any],
+        start: Callable[[Job], None],
+        is_nearly_done: Callable[[], bool] = bool,
+    ) -> Awaitable[Any]:
         thread = ToolThread(call, start, self._context._host.agent_id)
-        return thread.result_at_shutdown(self._is_shutdown)
+        return thread.result_at_shutdown(lambda error: self._is_shutdown(error) or is_nearly_done())
 
     def _is_shutdown(self, cancellation: BaseException) -> bool:
         host = self._context._host

@@ -13,6 +13,7 @@ CANCELLED = NOT_RUN + "the run was stopped first."
 SUPERSEDED = NOT_RUN + "it had not been approved when new input arrived."
 OVERTAKEN = NOT_RUN + "it had not started when new input arrived."
 PARTLY_RUN = "The call ran in part, paused for approval, and did not go on: "
+NOT_WAITED_FOR = "The call ran in part, and did not go on: new input arrived while it waited."
 UNKNOWN = "The call was interrupted: outcome unknown. It may have taken effect."
 FAILED = "The tool failed with an internal error."
 UNREADABLE = "The call ran, but its result cannot be shown. Do not repeat it."
@@ -48,17 +49,27 @@ def still_running(call: ToolCall) -> ToolResult:
     return ToolResult(call.id, call.name, STILL_RUNNING, in_doubt=True)
 
 
-def with_jobs(text: str, calls: Sequence[ToolCall]) -> str:
-    """The result of a sub-agent that will not go on, though some of its calls do."""
-    names = ", ".join(call.name for call in calls)
-    return f"{text} Its calls of {names} are still running. You will be given their results."
+def of_subagent(
+    why: str, running: Sequence[ToolCall], ended: Sequence[ToolResult], record: OpenCall
+) -> str:
+    """The result of a sub-agent that will not go on, though some of its calls do, or have ended."""
+    needs_approval = record.inner and len(record.inner.calls) > len(running)
+    parts = [why if needs_approval or record.may_have_run else NOT_WAITED_FOR]
+    if ended:
+        facts = [_facts(each.call_id, each.name, each) for each in ended]
+        parts.append(f"These calls of its have ended: {dumps(facts).decode()}.")
+    if names := ", ".join(call.name for call in running):
+        parts.append(f"Its calls of {names} are still running. You will be given their results.")
+    return " ".join(parts)
+
+
+def _facts(id: str, name: str, result: ToolResult) -> dict[str, str]:
+    return {"id": id, "tool": name, "error" if result.is_error else "result": result.text}
 
 
 def of_late_result(call: ToolCall, result: ToolResult) -> UserMessage:
     """The news of a job's result. As JSON, its text cannot end the note and pose as the user."""
-    outcome = "error" if result.is_error else "result"
-    facts = {"id": call.id, "tool": call.name, outcome: result.text}
-    text = f"{LATE_RESULT}{dumps(facts).decode()}]"
+    text = f"{LATE_RESULT}{dumps(_facts(call.id, call.name, result)).decode()}]"
     return UserMessage([text, *result.attachments] if result.attachments else text)
 
 

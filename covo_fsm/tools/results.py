@@ -1,18 +1,21 @@
 """What a tool returns, as the model gets it: all of it, or with a note of what is missing."""
 
-from collections.abc import AsyncIterable, Awaitable, Collection, Iterable, Iterator
+import asyncio
+from collections.abc import AsyncIterable, Awaitable, Callable, Collection, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from inspect import isawaitable
 from math import inf
-from threading import Event
-from typing import Any
+from typing import Any, TypeVar
 
 from covo_fsm._support.callbacks import awaited
 from covo_fsm._support.json import MAX_DEPTH, dumps
-from covo_fsm._support.threads import off_loop_if
+from covo_fsm._support.threads import ThreadCall, on_new_thread
 from covo_fsm.errors import UsageError, describe
 from covo_fsm.messages import File, Image
 from covo_fsm.tools.result_forms import MAX_VALUES, NoForm, finite, form_of, labelled, with_columns
+
+T = TypeVar("T")
 
 MAX_RESULT_CHARACTERS = 32 * 2**20
 QUICK_VALUES = 4000  # so many can be walked in about 5 ms
@@ -31,12 +34,18 @@ class _Elsewhere(Exception):
     """A walk is given up, to be made on another thread."""
 
 
-def fetch(value: Any, *, on_loop: bool, until: Event | None = None) -> Any:
+class Reading:
+    """A thread cannot be cancelled, so it stops reading a value once that `is_given_up`."""
+
+    is_given_up = False
+    has_met_lazy = False
+
+
+def fetch(value: Any, *, on_loop: bool, until: Reading | None = None) -> Any:
     """A tool's value, with each generator, cursor or query in it read into a list.
 
     Call this on the thread that ran the tool; `on_loop` says whether that is the event loop's.
     If the value is large, or only the loop can read some of it, the result is an awaitable of it.
-    A thread cannot be cancelled, so it stops reading once `until` is set.
     """
     if type(value) in SCALARS:
         return value
@@ -50,7 +59,7 @@ def fetch(value: Any, *, on_loop: bool, until: Event | None = None) -> Any:
 
 async def _fetch_large(value: Any) -> Any:
     try:
-        return await off_loop_if(True, lambda: _Looking(True, None).fetch(value))
+        return await _on_thread(lambda: _Looking(True, None).fetch(value))
     except _Elsewhere:
         return await awaited(_Fetching(True, None).fetch(value))
 
@@ -64,7 +73,17 @@ async def rendered(value: Any) -> tuple[str, tuple[Image | File, ...]]:
     try:
         return render(value, QUICK_VALUES)
     except _Elsewhere:
-        return await off_loop_if(True, partial(render, _outer_copy(value)))
+        return await _on_thread(partial(render, _outer_copy(value)))
+
+
+async def _on_thread(work: Callable[[], T]) -> T:
+    """The tool has returned, so a stop or a timeout is too late to cost it its result."""
+    try:
+        result: T = await ThreadCall(work, on_new_thread).finish()
+    finally:
+        with suppress(asyncio.CancelledError):
+            await asyncio.sleep(0)  # where one that was put off strikes
+    return result
 
 
 def _outer_copy(value: Any, levels: int = 3) -> Any:
@@ -216,7 +235,7 @@ class _Walk:
 class _Fetching(_Walk):
     """The same walk, which leaves each value as it was unless something lazy is in it."""
 
-    def __init__(self, on_loop: bool, until: Event | None, patience: float = inf) -> None:
+    def __init__(self, on_loop: bool, until: Reading | None, patience: float = inf) -> None:
         super().__init__(patience)
         self.streams: list[tuple[Any, list[Any]]] = []  # each with the list that it is to fill
         self._on_loop = on_loop
@@ -226,7 +245,7 @@ class _Fetching(_Walk):
 
     @property
     def is_full(self) -> bool:
-        is_given_up = self._until is not None and self._until.is_set()
+        is_given_up = self._until is not None and self._until.is_given_up
         return is_given_up or super().is_full
 
     def fetch(self, value: Any) -> Any:
@@ -236,6 +255,8 @@ class _Fetching(_Walk):
     def _meet_lazy(self) -> None:
         self._lazy_values += 1
         self._patience = inf  # what has been read cannot be read again
+        if self._until:
+            self._until.has_met_lazy = True
 
     def _float(self, value: float) -> float:
         return value

@@ -297,3 +297,28 @@ async def test_a_late_result_is_not_the_last_prompt():
     result = await agent.resume("s", {paused.pending[0].id: Result([])})
     assert result.state == {"exports": 1}
     assert result.messages[(await agent.session("s")).last_prompt].text == "well?"
+
+
+async def test_a_result_that_a_sub_agent_has_been_given_outlasts_a_new_prompt():
+    async def job() -> str:
+        raise Deferred()
+
+    child = Agent(ScriptedProvider([[call("job"), call("job")]]), tools=[job])
+    model = ScriptedProvider([call("child", prompt="go"), "soon"])
+    agent = Agent(model, tools=[child.as_tool("child", "Does jobs.")])
+    first, second = (await agent.run("go", session_id="s")).pending
+    await agent.resume("s", {first.id: Result("the first")})
+    result = await agent.run("well?", session_id="s")
+    assert "the first" in result.messages[2].text and "approv" not in result.messages[2].text
+    assert [each.id for each in result.pending] == [second.id]
+
+
+async def test_a_result_needs_the_deps_that_its_run_had():
+    def job() -> str:
+        raise Deferred()
+
+    agent = Agent(ScriptedProvider([call("job"), "done"]), tools=[job])
+    [pending] = (await agent.run("go", session_id="s", deps="user")).pending
+    with pytest.raises(UsageError, match="pass deps="):
+        await agent.resume("s", {pending.id: Result("ok")})
+    assert (await agent.resume("s", {pending.id: Result("ok")}, deps="user")).output == "done"

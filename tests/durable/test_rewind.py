@@ -9,6 +9,7 @@ from covo_fsm import (
     Agent,
     AssistantMessage,
     CovoError,
+    Deferred,
     Deny,
     File,
     Image,
@@ -342,3 +343,60 @@ async def test_what_a_model_refuses_stays_left_out_but_the_latest_prompt_never_i
     await agent.rewind("s", before=1)
     with pytest.raises(ProviderError):
         await agent.continue_run("s")
+
+
+@pytest.mark.parametrize("phase", ["before_any_run", "before_agent_run", "before_message_persist"])
+async def test_nothing_is_taken_back_for_a_prompt_that_a_guard_refuses(phase):
+    def moderate(self, context):
+        if "rude" in str(getattr(context, "message", None) or context.prompt):
+            raise Deny("no")
+
+    agent = Agent(ScriptedProvider(["Hello."]), hooks=[type("Moderator", (), {phase: moderate})()])
+    before = (await agent.run("Hi.", session_id="s")).messages
+    with pytest.raises(RunDenied):
+        await agent.rewind("s", before=0, for_prompt="rude")
+    assert (await agent.session("s")).messages == before
+    assert (await agent.rewind("s", before=0, for_prompt="kind")).messages == ()
+
+
+async def overtaken_job():
+    def export() -> str:
+        raise Deferred()
+
+    def reply(request):
+        return call("export") if len(request.messages) == 1 else "ok"
+
+    agent = Agent(ScriptedProvider(reply), tools=[export])
+    [job] = (await agent.run("Export it.", session_id="s")).pending
+    await agent.run("Any news?", session_id="s")
+    return agent, job
+
+
+async def test_the_result_of_a_job_is_not_taken_back_without_its_call():
+    agent, job = await overtaken_job()
+    await agent.resume("s", {job.id: Result("the file")})
+    for _ in range(2):
+        await agent.rewind("s", before=4)
+        result = await agent.continue_run("s")
+        assert ["the file" in each.text for each in result.messages[3:]] == [False, True, False]
+    await agent.rewind("s", before=0)
+    assert "the file" not in str((await agent.run("Hi.", session_id="s")).messages)
+
+
+async def test_a_fork_is_told_that_a_job_will_not_report_to_it():
+    agent, _ = await overtaken_job()
+    await agent.fork("s", "copy")
+    assert "outcome unknown" in (await agent.run("Well?", session_id="copy")).messages[-3].text
+
+
+async def test_a_hook_finds_at_the_end_of_a_rewind_what_it_noted_at_the_start():
+    class Timer:
+        def before_any_run(self, context):
+            context.state["began"] = 1
+
+        def after_any_run(self, context):
+            del context.state["began"]
+
+    agent = Agent(ScriptedProvider(["Hello."]), hooks=[Timer()])
+    await agent.create_session("s", messages=[UserMessage("Hi.")])
+    assert (await agent.rewind("s", before=0)).state == {}

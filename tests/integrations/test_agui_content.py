@@ -4,7 +4,7 @@ import base64
 
 import pytest
 
-from covo_fsm import Agent, AssistantMessage, Citation, File, Image, UnsupportedContent
+from covo_fsm import Agent, AssistantMessage, Citation, Deny, File, Image, UnsupportedContent
 from covo_fsm.testing import ScriptedProvider, call
 from tests.integrations.agui_support import (
     Client,
@@ -128,3 +128,17 @@ async def test_citations_are_in_the_metadata_of_their_reply():
     for events in (await client.run(say("Capital?")), await client.connect()):
         last = of_type(events, "MESSAGES_SNAPSHOT")[-1]["messages"][-1]
         assert last["metadata"] == {"citations": [{"url": "https://a.example/", "title": "A"}]}
+
+
+async def test_an_edit_that_a_guard_refuses_loses_nothing():
+    class Moderator:
+        def before_agent_run(self, context):
+            if "rude" in context.prompt:
+                raise Deny("no")
+
+    client = Client(Agent(ScriptedProvider(["One."]), hooks=[Moderator()]))
+    await client.run(say("Hi"))
+    body = await tab(client)
+    edit = sending(body, body["messages"][0] | {"content": "rude"}, keep=0)
+    assert "403" in await refusal(client, edit)
+    assert (await tab(client))["messages"] == body["messages"]

@@ -138,3 +138,15 @@ async def test_prices_need_their_extra_only_when_they_are_asked_for(monkeypatch)
     assert "gpt-5" in result.usage_by_model and repr(result)
     with pytest.raises(ImportError, match="prices"):
         result.cost  # noqa: B018
+
+
+async def test_a_reply_that_is_cut_before_its_count_is_not_free():
+    model = ScriptedProvider([["word " * 800, ProviderError("cut")]])
+    model.price = lambda usage: usage.output_tokens / 1000
+    with pytest.raises(ProviderError) as failure:
+        await Agent(model).run("go")
+    assert (failure.value.result.cost, failure.value.result.usage) == (1.0, Usage())
+
+
+def test_a_request_that_its_server_did_not_count_has_no_known_cost():
+    assert Spend.of("openai:gpt-5", Usage()).cost is None

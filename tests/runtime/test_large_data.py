@@ -137,3 +137,29 @@ def test_text_that_is_redacted_in_steps_is_as_if_redacted_whole(pieces, step):
     whole = redactor(text)
     with patch.object(long_text, "STEP", step):
         assert redactor(text) == whole
+
+
+@pytest.mark.parametrize("kind", ["sync", "async"])
+async def test_a_stop_while_a_large_result_is_read_does_not_lose_it(kind):
+    stopped = threading.Event()
+
+    class Last:
+        def __str__(self):
+            if not stopped.is_set():
+                run.cancel()
+                stopped.wait(0.1)  # for the run to take note
+                stopped.set()
+            return "last"
+
+    def report():
+        return [*ROWS, Last()]
+
+    async def report_async():
+        return report()
+
+    tools = [tool(report if kind == "sync" else report_async, name="report")]
+    agent = Agent(ScriptedProvider([call("report")]), tools=tools)
+    run = await agent.start("go", session_id="s")
+    with pytest.raises(RunCancelled):
+        await run.result()
+    assert json.loads((await agent.history("s"))[-1].text) == [*ROWS, "last"]

@@ -15,6 +15,7 @@ from covo_fsm import (
     AgentStart,
     Decision,
     HistoryReplace,
+    Prompt,
     RunCancelled,
     RunContext,
     RunDenied,
@@ -24,7 +25,6 @@ from covo_fsm import (
     UnfaithfulResult,
     UnsupportedContent,
     UsageError,
-    UserMessage,
     current_run,
 )
 from covo_fsm.integrations.agui.broadcast import Broadcast
@@ -74,10 +74,7 @@ class Threads:
         try:
             with _refusals():
                 if fresh and fresh.rewind:
-                    if prompt:  # while nothing is lost yet
-                        config = self._agent.config.in_stage(thread.stage)
-                        config.require_sendable(UserMessage(prompt))
-                    thread = await self._rewind(session, fresh.rewind, options)
+                    thread = await self._rewind(session, fresh.rewind, prompt, options)
                 elif prompt and decisions:
                     thread = await self._deliver(session, decisions, options)
                 run = await self._agent.start(
@@ -129,7 +126,9 @@ class Threads:
             await run.result()
         return await self._agent.session(session)
 
-    async def _rewind(self, session: str, rewind: Rewind, options: Options) -> SessionView:
+    async def _rewind(
+        self, session: str, rewind: Rewind, prompt: Prompt | None, options: Options
+    ) -> SessionView:
         """The ledger stays, or a late copy of a request that was taken back would count as new."""
         ledger = Ledger({}, ())
 
@@ -146,7 +145,7 @@ class Threads:
 
         unsubscribe, token = self._agent.subscribe(watch), _REWIND.set(rewind)
         try:
-            await self._agent.rewind(session, before=rewind.before, **options)
+            await self._agent.rewind(session, before=rewind.before, for_prompt=prompt, **options)
         finally:
             unsubscribe()
             _REWIND.reset(token)
