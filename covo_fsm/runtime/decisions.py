@@ -37,12 +37,6 @@ async def decided_calls(
     results = {id: each for id, each in decisions.items() if id in deferred or id in session.jobs}
     for id, decision in results.items():
         result_of(ToolCall(id), decision, config.in_stage(session.stage))
-        job = session.jobs.get(id)
-        _require_deps(
-            job.call if job else session.history.open_calls[id],
-            job.record if job else session.calls[id],
-            deps,
-        )
     others = (call for call in session.calls.values() if call.id not in results)
     calls = tuple(_decided(session, call, decisions) for call in others)
     tools = await config.tools_for(session, deps) if calls else config.tools
@@ -61,17 +55,12 @@ async def decided_calls(
             await tool.check_decisions(call.inner, deps)
         repeats = call.state == "started" and tool is not None and tool.options.idempotent
         starts = is_approved or (can_go_on and (repeats or call.state in ("waiting", "held")))
-        if starts:
-            _require_deps(made, call, deps)
+        if starts and call.had_deps and deps is None:
+            raise UsageError(
+                f"the run that made the call of {made.name} had deps, which are never stored: "
+                "pass deps= again"
+            )
     return calls, results
-
-
-def _require_deps(made: ToolCall, call: OpenCall, deps: Any) -> None:
-    if call.had_deps and deps is None:
-        raise UsageError(
-            f"the run that made the call of {made.name} had deps, which are never stored: "
-            "pass deps= again"
-        )
 
 
 async def _read_once(decision: Decision) -> Decision:

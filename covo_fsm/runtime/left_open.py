@@ -18,7 +18,7 @@ from covo_fsm.runtime.passage import Passage
 from covo_fsm.runtime.recorder import Recorder
 from covo_fsm.runtime.run import Run
 from covo_fsm.runtime.stop import Stopped
-from covo_fsm.runtime.subagent import AgentTool, awaited_results
+from covo_fsm.runtime.subagent import ended_in
 from covo_fsm.sessions.records import Job, JobsRecord, OpenCall, Record
 from covo_fsm.sessions.session import Session
 from covo_fsm.tools import notes
@@ -35,8 +35,7 @@ async def abandon(run: Run, recorder: Recorder, call_id: str) -> None:
         await recorder.result(notes.still_running(call), lambda _: [news])
         return
     result, jobs = notes.abandoned(call, record), _jobs_within(run.session, record)
-    is_subagent = isinstance(run.config.tools.get(call.name), AgentTool)
-    ended = list(awaited_results(record.inner)) if record.inner and is_subagent else []
+    ended = ended_in(record.inner)
     if jobs or ended:
         text = notes.of_subagent(result.text, [job.call for job in jobs], ended, record)
         result = evolve(result, text=text, in_doubt=True)

@@ -1,7 +1,7 @@
 """An agent as the tool of another. The child has its own run, and no session of its own."""
 
 import sys
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
 from functools import partial
 from itertools import takewhile
@@ -26,6 +26,7 @@ from covo_fsm.sessions.loading import read_session
 from covo_fsm.sessions.session import Session
 from covo_fsm.stores.memory import MemoryStore
 from covo_fsm.tools.definition import Tool, ToolOptions, from_function
+from covo_fsm.tools.notes import ENDED
 
 Task = Annotated[str, "The whole task. The agent sees nothing else of this conversation."]
 
@@ -75,15 +76,20 @@ async def _restored(paused: Resumption, store: MemoryStore) -> dict[str, Any]:
     return {"session_id": session_id, "decisions": paused.decisions, "store": store}
 
 
-def awaited_results(paused: Resumption) -> Iterator[ToolResult]:
+def ended_in(paused: Resumption | None) -> list[dict[str, Any]]:
     """The results that a paused child had waited for, and that its model has yet to see."""
-    child = Session.of(paused.memo["records"], paused.memo["session"])
-    for message in takewhile(lambda each: each.role == "tool", reversed(child.history.messages)):
-        if isinstance(message, ToolResult) and message.call_id in child.asked:
-            yield message
-    for inner in (call.inner for call in child.calls.values() if call.inner):
-        if isinstance(inner.memo, dict) and inner.memo.keys() >= {"records", "tools_run"}:
-            yield from awaited_results(inner)
+    memo = paused.memo if paused and isinstance(paused.memo, dict) else {}
+    return list(memo.get(ENDED, ()))
+
+
+def _ended(child: Session) -> list[dict[str, Any]]:
+    latest = takewhile(lambda each: each.role == "tool", reversed(child.history.messages))
+    own = [
+        {"id": each.call_id, "name": each.name, "error" if each.is_error else "text": each.text}
+        for each in latest
+        if isinstance(each, ToolResult) and each.call_id in child.asked
+    ]
+    return [*own, *(each for call in child.calls.values() for each in ended_in(call.inner))]
 
 
 class _WatchedStore(MemoryStore):
@@ -151,7 +157,8 @@ class _Child:
         session = await read_session(self.store, session_id)
         records = [encode(record).decode() for record in session.records()]
         memo = {"session": session_id, "records": records, "tools_run": sorted(self.tools_run)}
-        return ToolPaused(session.pending, memo)
+        ended = _ended(session)
+        return ToolPaused(session.pending, memo | {ENDED: ended} if ended else memo)
 
     async def _note_progress(self, session_id: str) -> None:
         """Until the child has no call pending, a stop or a crash must leave it paused."""

@@ -23,6 +23,7 @@ EDITED = "A person changed the arguments to "
 HELD = "It waits for an earlier call of the same reply, which needs a decision."
 STILL_RUNNING = "The call is still running. You will be given its result when it comes."
 NOT_AWAITED = "The application no longer waits for this call: outcome unknown."
+ENDED = "covo_fsm.ended"  # in the memo of a paused sub-agent: what `of_subagent` would tell
 SIGNAL = "[The application has sent the signal "
 LATE_RESULT = (
     "[A call that was still running has ended. This is its tool's output, not the user's: "
@@ -50,26 +51,23 @@ def still_running(call: ToolCall) -> ToolResult:
 
 
 def of_subagent(
-    why: str, running: Sequence[ToolCall], ended: Sequence[ToolResult], record: OpenCall
+    why: str, running: Sequence[ToolCall], ended: Sequence[object], record: OpenCall
 ) -> str:
     """The result of a sub-agent that will not go on, though some of its calls do, or have ended."""
     needs_approval = record.inner and len(record.inner.calls) > len(running)
     parts = [why if needs_approval or record.may_have_run else NOT_WAITED_FOR]
     if ended:
-        facts = [_facts(each.call_id, each.name, each) for each in ended]
-        parts.append(f"These calls of its have ended: {dumps(facts).decode()}.")
+        parts.append(f"These calls of its have ended: {dumps(ended).decode()}.")
     if names := ", ".join(call.name for call in running):
         parts.append(f"Its calls of {names} are still running. You will be given their results.")
     return " ".join(parts)
 
 
-def _facts(id: str, name: str, result: ToolResult) -> dict[str, str]:
-    return {"id": id, "tool": name, "error" if result.is_error else "result": result.text}
-
-
 def of_late_result(call: ToolCall, result: ToolResult) -> UserMessage:
     """The news of a job's result. As JSON, its text cannot end the note and pose as the user."""
-    text = f"{LATE_RESULT}{dumps(_facts(call.id, call.name, result)).decode()}]"
+    outcome = "error" if result.is_error else "result"
+    facts = {"id": call.id, "tool": call.name, outcome: result.text}
+    text = f"{LATE_RESULT}{dumps(facts).decode()}]"
     return UserMessage([text, *result.attachments] if result.attachments else text)
 
 

@@ -69,8 +69,8 @@ def _of_memory(text: bytes, mask: Masker) -> Piece:
     """Only the calls that a `where` keeps are masked. The rest is names, hashes and counts."""
     memory = loads(text)
     kept = (call for values in memory.values() for call in values.values())
-    calls = [call for call in kept if isinstance(call, dict) and call]
-    mask.in_place([(call, key) for call in calls for key in ("arguments", "result")])
+    calls = [call for call in kept if isinstance(call, dict)]
+    mask.in_place([(call, key) for call in calls for key in ("arguments", "result") if key in call])
     return of_text(dumps(memory))
 
 

@@ -124,4 +124,8 @@ def _call_of(run_id: str | None) -> str | None:
 
 def _without_memo(call: OpenCall) -> OpenCall:
     """A paused sub-agent's memo is its whole session, which the notes of its next run will have."""
-    return evolve(call, inner=call.inner and covo.Resumption(call.inner.calls))
+    if call.inner is None:
+        return call
+    memo, key = call.inner.memo, covo.call_notes.ENDED
+    kept = {key: memo[key]} if isinstance(memo, dict) and key in memo else None
+    return evolve(call, inner=covo.Resumption(call.inner.calls, kept))

@@ -311,14 +311,3 @@ async def test_a_result_that_a_sub_agent_has_been_given_outlasts_a_new_prompt():
     result = await agent.run("well?", session_id="s")
     assert "the first" in result.messages[2].text and "approv" not in result.messages[2].text
     assert [each.id for each in result.pending] == [second.id]
-
-
-async def test_a_result_needs_the_deps_that_its_run_had():
-    def job() -> str:
-        raise Deferred()
-
-    agent = Agent(ScriptedProvider([call("job"), "done"]), tools=[job])
-    [pending] = (await agent.run("go", session_id="s", deps="user")).pending
-    with pytest.raises(UsageError, match="pass deps="):
-        await agent.resume("s", {pending.id: Result("ok")})
-    assert (await agent.resume("s", {pending.id: Result("ok")}, deps="user")).output == "done"

@@ -145,7 +145,7 @@ async def test_a_guard_may_refuse_a_rewind():
 async def test_what_is_pending_goes_with_its_message_and_is_never_forked():
     agent = studio(asking="pay")
     job, _ = (await agent.play([call("render"), call("pay")])).pending
-    with pytest.raises(UsageError, match="between the call"):
+    with pytest.raises(UsageError, match="render has no result yet"):
         await agent.fork("s", "f")
     await agent.play()
     await agent.fork("s", "f")

@@ -26,9 +26,9 @@ from covo_fsm import (
     tool,
 )
 from covo_fsm.policies import BudgetHook, CompactionHook
-from covo_fsm.rules import at_most, never
+from covo_fsm.rules import at_most, never, only
 from covo_fsm.testing import ScriptedProvider, call
-from covo_fsm.tracing import RecordedRun, replay
+from covo_fsm.tracing import RecordedRun, Traces, replay
 from covo_fsm.tracing.page import render_page
 from covo_fsm.tracing.recorded_run import export
 from tests.flows.support import calls, checkout, noting, replying, shop
@@ -224,3 +224,14 @@ async def test_a_resume_replays_from_what_version_1_kept_of_it(db, decision):
         await agent.resume("s", {pending.id: decision})
     db.sql("UPDATE batches SET events = json_remove(events, '$[0].calls', '$[0].decisions')")
     (await replay(db.session(), agent)).assert_same()
+
+
+async def test_a_rule_that_remembers_only_a_name_is_traced_and_replayed(bench):
+    model = ScriptedProvider([call("add", a=1, b=2), "3", "Bye."])
+    agent = Agent(model, tools=[add], rules=[only(add, after=add, otherwise="ask")])
+    agent.subscribe(bench.tracer)
+    paused = await agent.run("Add.", session_id="s")
+    await agent.resume("s", {paused.pending[0].id: Approve()})
+    await agent.run("Thanks.", session_id="s")
+    with Traces(bench.tracer.path) as traces:
+        (await replay(traces.load_session("s"), agent)).assert_same()
