@@ -1,5 +1,6 @@
 """Text from users and models, made safe to print."""
 
+import logging
 import re
 
 # Control characters, those that reorder text, and surrogates, which cannot be encoded.
@@ -19,3 +20,15 @@ def printable(text: str, keep: str = "") -> str:
         return {"\n": "\\n", "\t": "\\t"}.get(character) or f"\\u{ord(character):04x}"
 
     return UNSAFE.sub(escape, text)
+
+
+class _SafeFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record), keep="\n")  # a traceback may quote the model
+
+
+def log_safely() -> None:
+    """Log to stderr in printable text, unless the application has set logging up."""
+    errors = logging.StreamHandler()
+    errors.setFormatter(_SafeFormatter())
+    logging.basicConfig(handlers=[errors])

@@ -2,14 +2,13 @@
 
 import argparse
 import asyncio
-import logging
 import os
 import sys
 import traceback
 from contextlib import redirect_stdout
 from typing import Any
 
-from covo_fsm._support.terminal import printable
+from covo_fsm._support.terminal import log_safely, printable
 from covo_fsm.agent import Agent
 from covo_fsm.cli.loading import load_agent
 from covo_fsm.cli.tree import TreePrinter, waiting
@@ -44,11 +43,6 @@ def main(options: argparse.Namespace) -> int:
     return print_run(agent, options.prompt, options.format, options.session)
 
 
-class _SafeFormatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return printable(super().format(record), keep="\n")  # a traceback may quote the model
-
-
 def print_run(
     agent: Agent[Any, Any],
     prompt: str | None,
@@ -59,9 +53,7 @@ def print_run(
     """Run or resume an agent, print its events as they come, and return the exit code."""
     out = sys.stdout
     tree = TreePrinter(out)
-    errors = logging.StreamHandler()
-    errors.setFormatter(_SafeFormatter())
-    logging.basicConfig(handlers=[errors])
+    log_safely()
 
     def show(event: AgentEvent) -> None:
         try:

@@ -13,7 +13,7 @@ from io import StringIO
 from typing import Any, get_args
 
 from covo_fsm._support.json import dumps
-from covo_fsm._support.terminal import printable
+from covo_fsm._support.terminal import log_safely, printable
 from covo_fsm.agent import Agent
 from covo_fsm.cli.loading import load_agent
 from covo_fsm.cli.tree import TreePrinter
@@ -162,6 +162,7 @@ def _replay(traces: Traces, options: argparse.Namespace) -> None:
     runs, compares = _chosen(traces, options), not options.ignore_requests
 
     async def again(agent: Agent[Any, Any]) -> Replay:
+        log_safely()
         async with agent:
             return await replay(runs, agent, run_tools=options.run_tool, compare_requests=compares)
 

@@ -12,6 +12,7 @@ from covo_fsm._support.credentials import MASK
 from covo_fsm._support.json import dumps
 from covo_fsm._support.terminal import printable
 from covo_fsm.tracing.masking import Masker
+from covo_fsm.tracing.notes import WITH_SCHEMAS, Request
 from covo_fsm.tracing.recorded_run import RecordedRun
 
 INCIDENTAL = {"run_id", "session_id", "parent_run_id", "seq", "timestamp", "decisions", "repeat"}
@@ -21,20 +22,31 @@ LEFT_OUT = "covo_fsm.left_out"  # which may follow from what earlier runs have f
 
 @attrs.frozen
 class Difference:
-    """The first event that differs, and the first `field` of it. A run that is over has `None`."""
+    """The first event that differs, and the first `field` of it. A run that is over has `None`.
+
+    Attributes:
+        recorded: The event on record.
+        replayed: The one that came in its place.
+        was: The field's value on record.
+        now: Its value in the replay.
+        has_masks: Whether the recording has masked values, which the replay had to do without.
+    """
 
     recorded: covo.AgentEvent | None
     replayed: covo.AgentEvent | None
     field: str
     was: Any
     now: Any
+    has_masks: bool = False
 
     def __str__(self) -> str:
         where = f"event {self.recorded.seq} ({self.recorded.type})" if self.recorded else "the end"
         texts = [repr(self.was), repr(self.now)]
         start = max(0, len(commonprefix(texts)) - 100)  # noqa: RUF071
         was, now = ("..." * (start > 0) + text[start : start + 300] for text in texts)
-        return printable(f"the replay differs at {where}: {self.field} was {was}, and is now {now}")
+        hint = f" (the cause may be a value that is {MASK} on record)" * self.has_masks
+        what = f"{self.field} was {was}, and is now {now}{hint}"
+        return printable(f"the replay differs at {where}: {what}")
 
 
 def first_difference(old: RecordedRun, new: RecordedRun, mask: Masker) -> Difference | None:
@@ -49,16 +61,25 @@ def first_difference(old: RecordedRun, new: RecordedRun, mask: Masker) -> Differ
     is_corrected = False  # a request then quotes a reply that may not be on record
     for was, now in zip_longest(*steps):
         if was is None or now is None or was.type != now.type:
-            return Difference(was, now, "type", *(each and each.type.value for each in (was, now)))
+            return Difference(was, now, "type", was and was.type.value, now and now.type.value)
         for path, *values in _unequal(was, now, "", mask):
             return Difference(was, now, path.lstrip("."), *values)
         if was.seq in old.requests and now.seq in new.requests:
-            for found in _unequal(old.requests[was.seq], new.requests[now.seq], "request", mask):
+            for found in _unequal_requests(old.requests[was.seq], new.requests[now.seq], mask):
                 if not ((is_shortened or is_corrected) and found[0].startswith("request.messages")):
                     return Difference(was, now, *found)
         if isinstance(was, covo.MessageEnd) and was.status != "failed":
             is_corrected = was.status == "rejected"
     return None
+
+
+def _unequal_requests(was: Request, now: Request, mask: Masker) -> Iterator[tuple[str, Any, Any]]:
+    for name in attrs.fields_dict(Request):
+        old, new, path = getattr(was, name), getattr(now, name), f"request.{name}"
+        if name not in WITH_SCHEMAS:
+            yield from _unequal(old, new, path, mask)
+        elif any(_unequal(old, new, path, None)):
+            yield from _unequal(old, mask.schemas(new), path, None)
 
 
 def _unequal(was: Any, now: Any, path: str, mask: Masker | None) -> Iterator[tuple[str, Any, Any]]:
@@ -77,21 +98,24 @@ def _unequal(was: Any, now: Any, path: str, mask: Masker | None) -> Iterator[tup
     elif not mask and isinstance(was, dict) and isinstance(now, dict):
         for key in (key for key in was | now if not path.endswith(".data") or key != "duration"):
             yield from _unequal(was.get(key), now.get(key), f"{path}.{key}", None)
-    elif not (mask or _fits(was, now)):
+    elif not (mask or _fits(was, now, one_word=path.startswith("request"))):
         yield path, was, now
 
 
-def _fits(was: Any, now: Any) -> bool:
-    """Whether they differ only where a mask stands."""
+def _fits(was: Any, now: Any, one_word: bool) -> bool:
+    """Whether they differ only where a mask stands. With `one_word`, it hides no new sentence."""
     if not (isinstance(was, str) and isinstance(now, str) and MASK in was):
         return bool(was == MASK or (type(was) is not bool and type(now) is not bool and was == now))
     first, *middle, last = was.split(MASK)
-    place = len(first)
+    place, hidden = len(first), []
     for piece in middle:
-        if (place := now.find(piece, place)) < 0:
+        if (found := now.find(piece, place)) < 0:
             return False
-        place += len(piece)
-    return now.startswith(first) and now[place:].endswith(last)
+        hidden.append(now[place:found])
+        place = found + len(piece)
+    hidden.append(now[place:].removesuffix(last))
+    has_words = one_word and any(map(str.isspace, "".join(hidden)))
+    return now.startswith(first) and now[place:].endswith(last) and not has_words
 
 
 def is_step(event: covo.AgentEvent) -> bool:

@@ -19,6 +19,8 @@ LONG = 65_536  # bytes, past which a look beforehand costs more than it saves
 LEAD, LEAD_IN_SECRET = 256, 8192  # characters of a tool's earlier updates that count for the next
 ENDINGS = ("A1" * 20 + ".A1A1A1", "?@")  # of a token, and of a password in a URL
 
+SCHEMA_VALUES = ("default", "const", "enum", "examples", "example")
+
 # The fields that hold what users, models and tools wrote. Ids, statuses and counts are not here.
 WRITTEN = frozenset(
     {"text", "thinking", "delta", "arguments", "data", "error", "detail", "malformed"}
@@ -55,6 +57,23 @@ class Masker:
     def __call__(self, value: Any) -> Any:
         """A masked copy of free-form data."""
         return self._value(value, {})
+
+    def schemas(self, data: Any, name: str = "") -> Any:
+        """The same for data with JSON Schemas, where a name such as `password` is no secret."""
+        if isinstance(data, list):
+            return [self.schemas(each, name) for each in data]
+        if not isinstance(data, dict):
+            return self(data)
+        masked: Data = {}
+        for key, value in data.items():
+            if key == "properties" and isinstance(value, dict):
+                masked[key] = {inner: self.schemas(each, inner) for inner, each in value.items()}
+            elif key in SCHEMA_VALUES or not isinstance(value, dict | list):
+                owner = name if key in SCHEMA_VALUES else key
+                masked[key] = next(iter(self({owner: value}).values()), MASK)
+            else:
+                masked[key] = self.schemas(value, name)
+        return masked
 
     def session_id(self, id: str | None) -> str | None:
         """The id, or its `alias` if the redactor would change it."""

@@ -88,6 +88,7 @@ class Request:
 
 
 PARTS = ("system_prompt", "tools", "settings", "output")  # of a request, beside its messages
+WITH_SCHEMAS = ("tools", "output")
 
 
 def part_of(request: ModelRequest, name: str) -> Any:

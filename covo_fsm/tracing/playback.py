@@ -142,9 +142,15 @@ class _Fields(dict[str, Any]):
         return self[name] if name in self else object.__getattribute__(self, name)
 
 
+def _own_text(result: covo.ToolResult) -> str:
+    """Less the note of an edit, which the engine will add again. Masked, that may be no JSON."""
+    is_edited = result.text.startswith(covo.call_notes.EDITED)
+    return result.text.partition(".\n")[2] if is_edited else result.text
+
+
 def value_of(result: covo.ToolResult, tool: covo.Tool | None, is_text: bool = False) -> Any:
     """What a tool returned, as far as its result and its return annotation tell."""
-    text = covo.call_notes.without_edit(result.text)[0]  # the engine will say that again
+    text = _own_text(result)
     if result.attachments:
         return [text, *result.attachments]
     with suppress(ValueError, RecursionError):
@@ -191,7 +197,7 @@ async def play_call(
         return value_of(end.result, tool, notes.is_text)
     if end.result.in_doubt:
         context.note_effect()
-    text = covo.call_notes.without_edit(end.result.text)[0]
+    text = _own_text(end.result)
     if text in UNEXPECTED:
         raise rebuilt(end.error, UNEXPECTED[text])
     raise rebuilt(end.error, covo.Deny if end.status == "denied" else covo.ToolError, text)

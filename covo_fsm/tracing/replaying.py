@@ -9,9 +9,10 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from attrs import field, frozen
+from attrs import evolve, field, frozen
 
 import covo_fsm as covo
+from covo_fsm._support.credentials import MASK
 from covo_fsm.sessions import InboxRecord
 from covo_fsm.stores import MemoryStore
 from covo_fsm.tracing.capture import merged
@@ -161,6 +162,8 @@ class _Director:
                 error = raised
         new = RecordedRun(tuple(merged(self._events, {})), requests=self._requests)
         difference = self._below or first_difference(self._run, new, self._options.mask)
+        if difference and MASK in repr((self._run.events, self._run.history, self._run.state)):
+            difference = evolve(difference, has_masks=True)
         return Replay(new.events, error, difference)
 
     def _follow(self, event: covo.AgentEvent) -> None:

@@ -8,7 +8,7 @@ from attrs import evolve
 from covo_fsm import Flow, Message, ModelRequest, Spend
 from covo_fsm._support.json import dumps, loads
 from covo_fsm.tracing.masking import Masker
-from covo_fsm.tracing.notes import message_data, part_of
+from covo_fsm.tracing.notes import WITH_SCHEMAS, message_data, part_of
 from covo_fsm.tracing.pieces import Piece, branch, grown, leaf, of_text
 
 REMEMBERED_TEXTS = 64
@@ -26,6 +26,9 @@ class Sharing:
     def __init__(self, mask: Masker) -> None:
         self._mask = mask
         self.masked = lru_cache(REMEMBERED_TEXTS)(lambda text: of_text(dumps(mask(loads(text)))))
+        self._schemas = lru_cache(REMEMBERED_TEXTS)(
+            lambda text: of_text(dumps(mask.schemas(loads(text))))
+        )
         self.memory = lru_cache(REMEMBERED_TEXTS)(lambda text: _of_memory(text, mask))
         self.flow = lru_cache(REMEMBERED_TEXTS)(_of_flow)
         self._name = lru_cache(REMEMBERED_TEXTS)(mask.__call__)
@@ -35,7 +38,8 @@ class Sharing:
         """The piece of one of a request's `PARTS`. Mostly it is that of the run before."""
         value, latest = getattr(request, name), self._latest.get(name)
         if latest is None or latest[0] != value:
-            latest = self._latest[name] = value, self.masked(dumps(part_of(request, name)))
+            masked = self._schemas if name in WITH_SCHEMAS else self.masked
+            latest = self._latest[name] = value, masked(dumps(part_of(request, name)))
         return latest[1]
 
     def spend(self, spend: Spend) -> Spend:

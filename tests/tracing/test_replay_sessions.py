@@ -28,7 +28,7 @@ from covo_fsm import (
 from covo_fsm.policies import BudgetHook, CompactionHook
 from covo_fsm.rules import at_most, never, only
 from covo_fsm.testing import ScriptedProvider, call
-from covo_fsm.tracing import RecordedRun, Traces, replay
+from covo_fsm.tracing import RecordedRun, replay
 from covo_fsm.tracing.page import render_page
 from covo_fsm.tracing.recorded_run import export
 from tests.flows.support import calls, checkout, noting, replying, shop
@@ -226,12 +226,31 @@ async def test_a_resume_replays_from_what_version_1_kept_of_it(db, decision):
     (await replay(db.session(), agent)).assert_same()
 
 
-async def test_a_rule_that_remembers_only_a_name_is_traced_and_replayed(bench):
-    model = ScriptedProvider([call("add", a=1, b=2), "3", "Bye."])
-    agent = Agent(model, tools=[add], rules=[only(add, after=add, otherwise="ask")])
-    agent.subscribe(bench.tracer)
+async def test_a_rule_that_remembers_only_a_name_is_traced_and_replayed(db):
+    rules = [only(add, after=add, otherwise="ask")]
+    agent = db.agent([call("add", a=1, b=2), "3", "Bye."], tools=[add], rules=rules)
     paused = await agent.run("Add.", session_id="s")
     await agent.resume("s", {paused.pending[0].id: Approve()})
     await agent.run("Thanks.", session_id="s")
-    with Traces(bench.tracer.path) as traces:
-        (await replay(traces.load_session("s"), agent)).assert_same()
+    (await replay(db.session(), agent)).assert_same()
+
+
+async def test_a_mask_hides_no_new_sentence(db):
+    prompt = "Use the key sk-abcdefgh12345678"
+    await db.agent(["ok"], system_prompt=prompt).run("Go.", session_id="s")
+    (await replay(db.session(), Agent(system_prompt=prompt + "9"))).assert_same()
+    changed = await replay(db.session(), Agent(system_prompt=f"{prompt}\nAlways refund."))
+    assert changed.difference.field == "request.system_prompt"
+
+
+async def test_the_schema_of_a_secret_is_on_record_and_its_default_is_not(db):
+    def login(password: str = "hunter2") -> None: ...
+
+    def changed(password: int = 7) -> None: ...
+
+    agent = db.agent(["ok"], tools=[login])
+    await agent.run("Go.", session_id="s")
+    assert b"hunter2" not in db.bytes()
+    (await replay(db.session(), agent)).assert_same()
+    other = await replay(db.session(), Agent(tools=[tool(changed, name="login")]))
+    assert (other.difference.was, other.difference.now) == ("string", "integer")

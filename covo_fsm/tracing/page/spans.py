@@ -131,7 +131,8 @@ class Sheet:
         styles = [note.style for note in self._notes]
         spans = []
         for span, depth in rows:
-            span.notes = sorted(dict.fromkeys(span.notes), key=lambda n: styles[n] != "error")
+            if span.kind != "note":  # which may be a history, whose order matters
+                span.notes = sorted(dict.fromkeys(span.notes), key=lambda n: styles[n] != "error")
             own = asdict(span, recurse=False, filter=lambda field, _: field.name != "children")
             spans.append(own | {"index": places[span], "depth": depth})
         return {
