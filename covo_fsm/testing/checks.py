@@ -32,20 +32,23 @@ from covo_fsm.tools.definition import TOOL_NAME
 
 
 class CheckOptions(TypedDict, total=False):
-    """What the checks take besides their factory."""
+    """What the checks take besides their factory.
+
+    Attributes:
+        scenario: Play this alone, as a failure prints it.
+        deps: For every run.
+        run_tools: Whether your own tools really run. If not, a stand-in answers, inside your
+            middleware.
+        arguments: For your tools, by name, where ones made up from the schema will not do. A name
+            that the agent lacks gets a stand-in.
+        timeout: The seconds after which a run counts as stuck.
+    """
 
     scenario: Scenario | Story | None
-    """Play this alone, as a failure prints it."""
     deps: Any
     run_tools: bool
-    """Whether your own tools really run. If not, a stand-in answers, inside your middleware."""
     arguments: Mapping[str, Mapping[str, Any]]
-    """Arguments for your tools, by name, where ones made up from the schema will not do.
-
-    A name that the agent lacks gets a stand-in.
-    """
     timeout: float
-    """The seconds after which a run counts as stuck."""
 
 
 def _require_factory(check: str, factory: object) -> None:
@@ -158,7 +161,7 @@ def _explore(search: Search, settings: dict[str, Any]) -> Trial | None:
 
 
 def check_extension(factory: Callable[[], Extension], **options: Unpack[CheckOptions]) -> Report:
-    """Check an extension. Its tools really run, unless `run_tools=False`."""
+    """Check the extension that `factory` makes. Its tools really run, unless `run_tools=False`."""
     __tracebackhide__ = True
     return _check(
         "check_extension", factory, lambda extension: {"extensions": [extension]}, options
@@ -166,7 +169,7 @@ def check_extension(factory: Callable[[], Extension], **options: Unpack[CheckOpt
 
 
 def check_hook(factory: Callable[[], object], **options: Unpack[CheckOptions]) -> Report:
-    """Check a lifecycle hook."""
+    """Check the lifecycle hook that `factory` makes. It is called anew for each conversation."""
     __tracebackhide__ = True
     return _check("check_hook", factory, lambda hook: {"hooks": [hook]}, options)
 
@@ -207,7 +210,10 @@ def check_agent(
 
 
 def check_store(factory: Callable[[], Store], **options: Unpack[CheckOptions]) -> Report:
-    """Check a store against its contract, then under an agent. It deletes what it has written."""
+    """Check the store that `factory` makes: against its contract, then under an agent.
+
+    It deletes what it has written.
+    """
     __tracebackhide__ = True
     _require_factory("check_store", factory)
     if options.get("scenario") is None:

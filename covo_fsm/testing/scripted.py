@@ -25,7 +25,7 @@ def call(name: str, /, **arguments: Any) -> ToolCall:
 
 
 class ScriptedProvider:
-    """Gives one reply for each request: the next of a list, or what a function returns.
+    """Gives one reply for each request: the next in its `script`, or what that function returns.
 
     A reply is a piece or a list of pieces. Text streams word by word, a `ToolCall` is called, an
     exception is raised, a number is a pause in seconds, and a `Delta`, `Usage` or `Finish` is
@@ -40,11 +40,11 @@ class ScriptedProvider:
             script if callable(script) else iter([script] if isinstance(script, str) else script)
         )
 
-    def accept_search(self, *_: object) -> None:
-        """Take any `WebSearch`. For sources, script an `AssistantMessage` with `citations`."""
+    def accept_search(self, search: object, functions: object) -> None:
+        """Take any `search`, beside any `functions`. For sources, script a reply's `citations`."""
 
     async def stream(self, request: ModelRequest) -> AsyncGenerator[ReplyItem, None]:
-        """Play the next reply."""
+        """Note the `request`, and play the next reply."""
         self.requests.append(request)
         reply: Any = self._script if callable(self._script) else next(self._script, None)
         if callable(reply) and not isinstance(reply := reply(request), _PLAIN):

@@ -91,7 +91,10 @@ def legal_traces(draw: st.DrawFn, max_events: int = 40) -> list[e.AgentEvent]:
 
 @st.composite
 def illegal_traces(draw: st.DrawFn, max_events: int = 40) -> list[e.AgentEvent]:
-    """A legal run that stops short, or that has one event put in where it is illegal."""
+    """A legal run that stops short, or that has one event put in where it is illegal.
+
+    `max_events` is as in `legal_traces`.
+    """
     trace = draw(legal_traces(max_events))
     place = draw(st.integers(0, len(trace)))
     if 0 < place < len(trace) and draw(st.booleans()):
@@ -107,7 +110,10 @@ def illegal_traces(draw: st.DrawFn, max_events: int = 40) -> list[e.AgentEvent]:
 
 @st.composite
 def histories(draw: st.DrawFn, max_steps: int = 8) -> list[Message]:
-    """A conversation that can be sent: each call has its result, in the order of finishing."""
+    """A conversation that can be sent, of up to `max_steps` replies.
+
+    Each call has its result, in the order of finishing.
+    """
     history: list[Message] = [UserMessage(draw(_texts))]
     for step in range(draw(st.integers(0, max_steps))):
         if history[-1].role == "assistant" or (history[-1].role == "tool" and draw(st.booleans())):
@@ -122,7 +128,13 @@ def histories(draw: st.DrawFn, max_steps: int = 8) -> list[Message]:
 def model_scripts(
     calls: st.SearchStrategy[ToolCall] | None = None, failures: bool = True, max_replies: int = 5
 ) -> st.SearchStrategy[list[Any]]:
-    """Scripts for `ScriptedProvider` that end with an answer. `calls` draws calls of your tools."""
+    """Scripts for `ScriptedProvider` that end with an answer.
+
+    Args:
+        calls: Draws calls of your tools.
+        failures: Whether a reply may fail, or be cut.
+        max_replies: The most before the answer.
+    """
     usage = st.builds(Usage, st.integers(0, 1000), st.integers(0, 1000))
     replies: list[st.SearchStrategy[Any]] = [st.tuples(_texts, usage)]
     if calls is not None:
@@ -139,7 +151,10 @@ def model_scripts(
 
 
 def faults(latest: int = 40) -> st.SearchStrategy[Fault]:
-    """A fault of any kind, at any of a run's first events, hook calls, writes, tools or replies."""
+    """A fault of any kind, at one of a run's first events, hook calls, writes, tools or replies.
+
+    `latest` is the highest number of an event or a hook call, and an eighth of it that of the rest.
+    """
     kinds = st.sampled_from(KINDS)
     return st.builds(
         Fault, kinds, st.integers(0, latest), st.sampled_from([None, "event", "hook", "wait"])
@@ -188,5 +203,5 @@ def steps(all_features: bool = False) -> st.SearchStrategy[Step]:
 
 
 def scenarios(max_steps: int = 5) -> st.SearchStrategy[list[Step]]:
-    """Conversations for the `scenario=` of the checks."""
+    """Conversations of up to `max_steps` runs, for the `scenario=` of the checks."""
     return st.lists(steps(), min_size=1, max_size=max_steps)

@@ -47,7 +47,11 @@ class Recorder(ABC):
         duration: float | None = None,
         error: BaseException | str | None = None,
     ) -> None:
-        """Tell of a model call that has just ended. Its `usage` counts towards the run's."""
+        """Tell of a model call that has just ended, after `duration` seconds.
+
+        Its `input` and `output` are any JSON data, and `error` is why it failed. Its `usage` counts
+        towards the run's.
+        """
         target, usage = self._target(), usage or Usage()
         data = _call(model, duration, error)
         target.emit(LLM_CALL, data | {"input": input, "output": output, "usage": asdict(usage)})
@@ -62,7 +66,10 @@ class Recorder(ABC):
         duration: float | None = None,
         error: BaseException | str | None = None,
     ) -> None:
-        """Tell of a tool call that has just ended."""
+        """Tell of a tool call that has just ended, after `duration` seconds.
+
+        Its `arguments` and `result` are any JSON data, and `error` is why it failed.
+        """
         data = _call(name, duration, error)
         self._target().emit(TOOL_CALL, data | {"arguments": arguments, "result": result})
 
@@ -124,7 +131,7 @@ class TracingSession(Recorder):
             self._usage += usage
 
     def end(self, error: BaseException | None = None) -> None:
-        """End the session, and wait until it is in the file."""
+        """End the session, as failed if there is an `error`. Wait until it is in the file."""
         self._close(error)
         self.tracer.flush(self.run_id)
 

@@ -73,7 +73,10 @@ class Notes:
 
 @frozen
 class Request:
-    """What a model was sent, after all hooks and transforms. The last three are JSON data."""
+    """What a model was sent, after all hooks and transforms.
+
+    The `system_prompt` is whole. `tools`, `settings` and the schema of the `output` are JSON data.
+    """
 
     messages: tuple[Message, ...] = field(default=(), repr=False)
     system_prompt: str = ""

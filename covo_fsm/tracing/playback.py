@@ -84,11 +84,11 @@ class ReplayProvider:
         """The name of the model that made the next attempt."""
         return str(self._attempts[0][1].model) if self._attempts else "replay"
 
-    def accept_search(self, *_: object) -> None:
-        """Take any `WebSearch`: what it found is in the recording."""
+    def accept_search(self, search: object, functions: object) -> None:
+        """Take any `search`, beside any `functions`: what it found is in the recording."""
 
     async def stream(self, request: covo.ModelRequest) -> AsyncGenerator[ReplyItem, None]:
-        """Play the next attempt."""
+        """Play the next attempt that had the purpose of this `request`."""
         while self._attempts and self._attempts[0][0] and not request.purpose:
             self._attempts.popleft()  # an aside that this run has not made
         if not self._attempts or self._attempts[0][0] != request.purpose:

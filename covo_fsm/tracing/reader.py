@@ -55,7 +55,10 @@ class Traces:
     def runs(
         self, limit: int = 20, *, session_id: str | None = None, status: str | None = None
     ) -> list[dict[str, Any]]:
-        """Rows of the `runs` table, the newest first, each with the `stage` that it ended in."""
+        """Rows of the `runs` table, the newest first, each with the `stage` that it ended in.
+
+        They are at most `limit`, and only those of this `session_id` and `status`, if given.
+        """
         if not isinstance(limit, int) or not 0 < limit < 2**63:
             raise UsageError(f"the limit is a number of runs, at least 1, not {limit!r}")
         tests = ["1"]

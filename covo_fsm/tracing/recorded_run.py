@@ -63,7 +63,7 @@ class RecordedRun:
         return self.events[-1].type == "agent_end"
 
     def noted(self, event: AgentEvent) -> Notes:
-        """The notes on one of its events."""
+        """The notes on an `event` of this run."""
         return self.notes.get(event.seq, NO_NOTES)
 
     def family(self) -> list["RecordedRun"]:

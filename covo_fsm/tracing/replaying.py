@@ -28,7 +28,7 @@ ENDS = ("tool_execution_end", "tool_skipped")  # of a call
 
 @frozen
 class Replay:
-    """The new events, with updates merged; what the last run raised; and the first difference."""
+    """The new events, with updates merged; the last run's `error`; and the first difference."""
 
     events: tuple[covo.AgentEvent, ...] = field(repr=lambda events: f"<{len(events)} events>")
     error: Exception | None

@@ -231,7 +231,10 @@ _shared: dict[None, Tracer] = {}
 
 
 def get_tracer(path: str | PathLike[str] | None = None, **options: Any) -> Tracer:
-    """The process-wide tracer. The first call makes it, by default on `traces.db`."""
+    """The process-wide tracer. The first call makes it, by default on `traces.db`.
+
+    The `options` are those of `Tracer`.
+    """
     tracer = _shared.get(None)
     if tracer is None:
         made = Tracer(DEFAULT_PATH if path is None else path, **options)

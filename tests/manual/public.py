@@ -20,6 +20,7 @@ NOT_CONSTRUCTED = {"AgentTool", "Config", "DetachedRun", "StreamedRun", "Tools",
 NOT_CONSTRUCTED |= {"Edge", "Stage", "SyncDetachedRun", "SyncStreamedRun", "TracingSession"}
 # Classes whose other methods are for the engine's own use.
 ONLY_METHODS = {
+    "AgentMachine": {"options", "play"},
     "AgentTool": set(),
     "AgentWorkflow": {"decide", "pending"},
     "Config": set(),

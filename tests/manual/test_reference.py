@@ -13,7 +13,6 @@ from tests.manual.public import ENTRIES, REFERENCE, is_constructed, is_shown, pu
 TABLE = (REFERENCE / "README.md").read_text(encoding="utf-8").partition("## Common parameters")[2]
 COMMON = set(re.findall(r"\w+", " ".join(re.findall(r"^\| (`.*?) \|", TABLE, re.MULTILINE))))
 MODULES = public_modules()
-NOT_YET_EXPLAINED = ("covo_fsm.testing", "covo_fsm.tracing")
 
 
 def test_every_public_name_has_an_entry():
@@ -70,7 +69,7 @@ def parameters(function, text):
 
 @pytest.mark.parametrize(
     "module",
-    [module for module in MODULES if not module.__name__.startswith(NOT_YET_EXPLAINED)],
+    MODULES,
     ids=lambda module: module.__name__,
 )
 def test_every_public_parameter_is_explained(module):

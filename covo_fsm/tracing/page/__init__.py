@@ -29,7 +29,7 @@ SCRIPTS = ("common.js", "waterfall.js", "details.js", "search.js", "stepping.js"
 
 
 def render_page(trace: RecordedRun | Sequence[RecordedRun] | Sequence[AgentEvent]) -> str:
-    """The HTML page of recorded runs, or of the events of any runs. They may be unfinished.
+    """The HTML page of a `trace`: recorded runs, or the events of any. They may be unfinished.
 
     Raises `UsageError` if there are none, and `TraceViolation` if the events are illegal.
     """
