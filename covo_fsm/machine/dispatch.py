@@ -8,6 +8,7 @@ checked against the table.
 """
 
 from collections.abc import Awaitable, Callable, Container, Iterable
+from functools import partial
 from typing import Any, Protocol, cast
 
 from transitions.extensions import asyncio as library
@@ -197,6 +198,14 @@ def take_now(position: Position, event: Any) -> None:
         return
     for _ in trigger.trigger(position, event, None).__await__():
         raise RuntimeError(f"a callback that was added to {event.type} must not wait")
+
+
+def taker(position: Position, event: Any) -> Callable[[Any], None]:
+    """`take_now` for many events like this one, such as a reply's updates, in this state."""
+    edge = TRIGGERS[event.type].edge(position, event)
+    if edge.rule or edge.needs_dispatch(()):
+        return partial(take_now, position)
+    return partial(position.arrive, edge.row)
 
 
 def legal_events(position: Position) -> list[str]:

@@ -119,7 +119,8 @@ class Lifecycle(Position):
 
     def arrive(self, row: Row, event: Any) -> None:
         """Take note of an event whose edge has been taken, and tell the subscribers."""
-        Position.arrive(self, row, event)
+        if row.when is not None:
+            Position.arrive(self, row, event)
         if row.silent:
             return
         # No one has seen the event yet, so it may still be written to.

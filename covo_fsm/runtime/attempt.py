@@ -15,6 +15,7 @@ from covo_fsm.errors import (
 )
 from covo_fsm.hooks.chain import name_of
 from covo_fsm.hooks.contexts import ModelContext
+from covo_fsm.machine.dispatch import taker
 from covo_fsm.machine.events import REPLY_ACCEPTED, MessageEnd, MessageStart, MessageUpdate
 from covo_fsm.messages import EMPTY_REPLY, NO_USAGE, AssistantMessage, Usage
 from covo_fsm.model import Delta, Finish, ModelRequest, Provider
@@ -29,6 +30,7 @@ from covo_fsm.runtime.scope import InnerScope
 from covo_fsm.spending import Spend
 
 MAX_PAUSES = 10
+AN_UPDATE = MessageUpdate()
 
 Failure = ProviderError | UnsupportedContent
 
@@ -84,7 +86,7 @@ class Attempt(InnerScope):
     async def _receive(self) -> AssistantMessage:
         run, reply, context = self.run, self._reply, self.context
         feed, stop = run.feed, run.stop
-        tell = run.lifecycle.fire if self._held is None else self._held.append
+        tell = taker(run.lifecycle, AN_UPDATE) if self._held is None else self._held.append
         try:
             with stop.interruptible():
                 async with aclosing(self._model.stream(context.request)) as items:
