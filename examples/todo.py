@@ -24,7 +24,7 @@ class Todo:
     def tools(self):
         return [self.add_item]
 
-    @tool
+    @tool(parallel=False)  # or two calls could both pass the guard for the last place
     async def add_item(self, context: ToolContext, text: str) -> str:
         """Put an item on the to-do list."""
         items(context).append(text)

@@ -5,9 +5,8 @@ from functools import cache
 import pytest
 
 from covo_fsm import EventType, IllegalTransition
-from covo_fsm.machine import MACHINE, TABLE
+from covo_fsm.machine import MACHINE, TABLE, Lifecycle
 from covo_fsm.machine.events import EVENT_CLASSES
-from covo_fsm.machine.position import Position
 from tests.machine.alphabet import ALPHABET, after
 from tests.properties.grammar import judge
 from tests.runtime.support import Hook, scripted
@@ -118,13 +117,13 @@ def test_the_pairs_of_state_and_event_that_are_ever_accepted_are_those_of_the_ta
 
 
 async def test_every_edge_of_the_machine_is_fired(monkeypatch):
-    fired, arrive = set(), Position.arrive
+    fired, arrive = set(), Lifecycle.arrive
 
     def spy(position, row, event):
         fired.add(row)
         arrive(position, row, event)
 
-    monkeypatch.setattr(Position, "arrive", spy)
+    monkeypatch.setattr(Lifecycle, "arrive", spy)
     for trace in positions():
         for name in ALPHABET:
             accepts(after(trace), name)
