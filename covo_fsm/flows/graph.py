@@ -76,6 +76,11 @@ class Graph:
         """The stages, for an error's message."""
         return f"The stages: {', '.join(self.stages):.2000}"
 
+    def after_unknown(self, stage: str, tool: str) -> str | None:
+        """Where a call leads from a stage if its outcome is unknown; `None` if it stays."""
+        edges = self.leaving.get(stage, {}).get(tool)
+        return edges[0].unknown if edges and edges[0].unknown != STAY else None
+
     def _require_reachable(self) -> None:
         reached, queue = {self.initial}, [self.initial]
         for name in queue:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from itertools import takewhile
 from typing import Any
 
 from covo_fsm._support.callbacks import awaited
@@ -11,7 +10,7 @@ from covo_fsm.errors import Deny, InvalidOutput, UsageError
 from covo_fsm.messages import ToolResult
 from covo_fsm.runtime.config import Config
 from covo_fsm.runtime.run import Run
-from covo_fsm.sessions.history import History
+from covo_fsm.sessions.history import History, last_results
 from covo_fsm.tools import notes
 from covo_fsm.tools.collection import Tools
 from covo_fsm.tools.output import OutputShape
@@ -37,9 +36,7 @@ async def require_valid(run: Run, config: Config, output: Any) -> None:
 
 def ending_result(history: History, tools: Tools) -> ToolResult | None:
     """Of the results that a history ends in, the first success of a tool that ends the run."""
-    latest = list(takewhile(lambda each: each.role == "tool", reversed(history.for_model)))
-    for result in reversed(latest):
-        assert isinstance(result, ToolResult)
+    for result in reversed(list(last_results(history.for_model))):
         tool = tools.get(result.name)
         if tool and tool.options.ends_run and not (result.is_error or result.in_doubt):
             return result

@@ -8,7 +8,6 @@ from attrs import frozen
 from covo_fsm._support.callbacks import awaited
 from covo_fsm.errors import IllegalTransition, SessionNotFound, UsageError
 from covo_fsm.flows.graph import Graph
-from covo_fsm.flows.parts import STAY
 from covo_fsm.hooks.chain import Pair, run_guards
 from covo_fsm.hooks.contexts import RunContext, SignalContext
 from covo_fsm.machine.events import Entry
@@ -66,8 +65,8 @@ class Signal:
         await _settle_what_a_crash_left(run, recorder)
         graph, stage = _graph(run.config), run.session.stage or ""
         # The signal is judged where an awaited call leads if its outcome stays unknown.
-        awaited = (graph.leaving[stage].get(call.name) for call in _awaited(run.session))
-        stage = next((e[0].unknown for e in awaited if e and e[0].unknown != STAY), stage)
+        dests = (graph.after_unknown(stage, call.name) for call in _awaited(run.session))
+        stage = next(filter(None, dests), stage)
         legal = [name for name, edges in graph.leaving[stage].items() if edges[0].kind == "signal"]
         if self.name not in legal:
             raise IllegalTransition(stage, self.name, legal)

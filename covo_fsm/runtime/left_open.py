@@ -4,27 +4,25 @@ A deferred call stays open until its result comes. If a new prompt comes first, 
 that it is still running, and it becomes a `Job`, whose result reaches the model as a note.
 """
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable
 from functools import partial
 
 from attrs import evolve
 
 from covo_fsm.hooks.contexts import ToolContext
-from covo_fsm.messages import Message, ToolCall, ToolResult
+from covo_fsm.messages import ToolCall, ToolResult
 from covo_fsm.result import Decision, Result
 from covo_fsm.runtime.config import Config
 from covo_fsm.runtime.moves import CallEnding, Write
 from covo_fsm.runtime.passage import Passage
-from covo_fsm.runtime.recorder import Recorder
+from covo_fsm.runtime.recorder import Also, Recorder
 from covo_fsm.runtime.run import Run
 from covo_fsm.runtime.stop import Stopped
 from covo_fsm.runtime.subagent import ended_in
-from covo_fsm.sessions.records import Job, JobsRecord, OpenCall, Record
+from covo_fsm.sessions.records import Job, JobsRecord, OpenCall
 from covo_fsm.sessions.session import Session
 from covo_fsm.tools import notes
 from covo_fsm.tools.results import render
-
-Also = Callable[[Message], Sequence[Record]]
 
 
 async def abandon(run: Run, recorder: Recorder, call_id: str) -> None:

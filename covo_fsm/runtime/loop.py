@@ -179,10 +179,8 @@ class AgentLoop(Run):
         if not (result := ending_result(self.session.history, config.tools)):
             return
         try:
-            for debt in (
-                self.governor.owed([t.spec for t in config.on_offer]) if self.governor else ()
-            ):
-                raise RuleBroken(debt)
+            if self.governor and (debts := self.governor.owed([t.spec for t in config.on_offer])):
+                raise RuleBroken(debts[0])
             output = output_from(result, config, self.values)
             await require_valid(self, config, output)
         except Deny as denial:

@@ -11,6 +11,7 @@ from covo_fsm.machine.events import Cause, StageChange
 from covo_fsm.messages import Message, ToolResult
 from covo_fsm.rules.case import Outcome
 from covo_fsm.runtime.passage import Passage
+from covo_fsm.runtime.recorder import Also
 from covo_fsm.runtime.run import Run
 from covo_fsm.runtime.stop import Stopped
 from covo_fsm.sessions.records import Record, StageRecord
@@ -42,7 +43,7 @@ class Move:
             )
 
 
-Write = Callable[[Callable[[Message], Sequence[Record]]], Awaitable[ToolResult | None]]
+Write = Callable[[Also], Awaitable[ToolResult | None]]
 
 
 class CallEnding(Move):

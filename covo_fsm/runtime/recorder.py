@@ -18,7 +18,7 @@ from covo_fsm.runtime.scope import Scope, as_run_error
 from covo_fsm.sessions.records import OpenCall, Record
 from covo_fsm.tools.notes import WITHHELD
 
-Also = Callable[[Message], Sequence[Record]] | None  # more for the write, given what is stored
+Also = Callable[[Message], Sequence[Record]]  # more for the write, given what is stored
 
 
 class _Append(Scope):
@@ -28,7 +28,12 @@ class _Append(Scope):
     context: PersistContext[Any]
 
     def __init__(
-        self, run: Run, message: Message, guarded: bool = True, also: Also = None, **details: Any
+        self,
+        run: Run,
+        message: Message,
+        guarded: bool = True,
+        also: Also | None = None,
+        **details: Any,
     ) -> None:
         super().__init__(run, PersistContext(run, message), None, None if guarded else {})
         self.message = message
@@ -96,7 +101,7 @@ class Recorder:
         stored = await self._append(_Append(run, reply, **origin if reply.tool_calls else {}))
         return stored if isinstance(stored, AssistantMessage) else None
 
-    async def result(self, result: ToolResult, also: Also = None) -> ToolResult | None:
+    async def result(self, result: ToolResult, also: Also | None = None) -> ToolResult | None:
         """Store a result. A refused one would leave its call open, so a neutral one stands in."""
         append = _Append(self._run, result, also=also)
         stored = await self._append(append)

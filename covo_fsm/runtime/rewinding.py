@@ -6,7 +6,6 @@ from typing import ClassVar
 from attrs import evolve, frozen
 
 from covo_fsm.errors import SessionNotFound, UsageError
-from covo_fsm.flows.parts import STAY
 from covo_fsm.machine.events import Entry, StageChange
 from covo_fsm.messages import AssistantMessage, ToolCall, ToolResult, UserMessage
 from covo_fsm.runtime.config import Config
@@ -108,10 +107,8 @@ class _Past:
         return [StageRecord(stage)] if stage else []
 
     def _unknown_stage(self, call: ToolCall) -> str | None:
-        flow, stage = self._config.flow, self._now.stage
-        leaving = flow.graph.leaving.get(stage or flow.graph.initial, {}) if flow else {}
-        edges = leaving.get(call.name)
-        return edges[0].unknown if edges and edges[0].unknown != STAY else None
+        graph = self._config.flow.graph if self._config.flow else None
+        return graph.after_unknown(self._now.stage or graph.initial, call.name) if graph else None
 
     def rewound(self) -> list[Record]:
         """The session that is to take this one's place."""

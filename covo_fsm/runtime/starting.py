@@ -77,9 +77,8 @@ async def checked_input(
         return RunInput("prompt", deps, message, prompt_id or "")
     session.require_messages()
     entry: Entry = "continue" if decisions is None and not is_repeated else "resume"
-    return RunInput(
-        entry, deps, None, "", *await decided_calls(session, decisions or {}, config, deps)
-    )
+    decided, results = await decided_calls(session, decisions or {}, config, deps)
+    return RunInput(entry, deps, decided=decided, results=results)
 
 
 def _require_stage(flow: Flow, session: Session) -> None:

@@ -4,7 +4,6 @@ import sys
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
 from functools import partial
-from itertools import takewhile
 from types import SimpleNamespace
 from typing import Annotated, Any, Unpack
 
@@ -19,9 +18,9 @@ from covo_fsm.errors import (
 )
 from covo_fsm.hooks.contexts import ToolContext, current_run
 from covo_fsm.machine.events import AgentEnd, AgentEvent, ToolExecutionStart, TurnEnd
-from covo_fsm.messages import ToolResult
 from covo_fsm.result import Resumption, RunResult
 from covo_fsm.sessions import encode, import_session
+from covo_fsm.sessions.history import last_results
 from covo_fsm.sessions.loading import read_session
 from covo_fsm.sessions.session import Session
 from covo_fsm.stores.memory import MemoryStore
@@ -83,11 +82,10 @@ def ended_in(paused: Resumption | None) -> list[dict[str, Any]]:
 
 
 def _ended(child: Session) -> list[dict[str, Any]]:
-    latest = takewhile(lambda each: each.role == "tool", reversed(child.history.messages))
     own = [
         {"id": each.call_id, "name": each.name, "error" if each.is_error else "text": each.text}
-        for each in latest
-        if isinstance(each, ToolResult) and each.call_id in child.asked
+        for each in last_results(child.history.messages)
+        if each.call_id in child.asked
     ]
     return [*own, *(each for call in child.calls.values() for each in ended_in(call.inner))]
 

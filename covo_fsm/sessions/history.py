@@ -1,6 +1,6 @@
 """A conversation that can be sent: one result for each call, right after it, in call order."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 
 from covo_fsm.errors import InvalidHistory
 from covo_fsm.messages import AssistantMessage, Message, ToolCall, ToolResult, UserMessage
@@ -68,6 +68,14 @@ class History:
 def open_calls(messages: Iterable[Message]) -> list[ToolCall]:
     """The calls that have no result yet. Raises `InvalidHistory`."""
     return list(History(messages).open_calls.values())
+
+
+def last_results(messages: Sequence[Message]) -> Iterator[ToolResult]:
+    """The results that some messages end in, the last first."""
+    for message in reversed(messages):
+        if not isinstance(message, ToolResult):
+            return
+        yield message
 
 
 def sendable(messages: object) -> tuple[Message, ...]:
