@@ -173,18 +173,19 @@ _MOVES = frozenset(row.trigger for row in TABLE if row.dest)
 
 
 def take(position: Position, event: Any, hooks: Hooks) -> Awaitable[object]:
-    """Take an event's edge, with its guards, its write and its after-hooks."""
+    """Take an `event`'s edge, with the guards, the write and the after-hooks of its `hooks`."""
     trigger = TRIGGERS[event.type]
-    if event.type not in _MOVES:
-        edge = trigger.edge(position, event)
-        if not edge.needs_dispatch(hooks.hooked):
-            return _write_and_arrive(position, edge.row, event, hooks)
-    return trigger.trigger(position, event, hooks)
+    if event.type in _MOVES or (edge := trigger.edge(position, event)).needs_dispatch(hooks.hooked):
+        return trigger.trigger(position, event, hooks)
+    if edge.row.writes:
+        return _write_and_arrive(position, edge.row, event, hooks)
+    position.hooks = hooks
+    position.arrive(edge.row, event)
+    return DONE  # type: ignore[no-any-return]
 
 
 async def _write_and_arrive(position: Position, row: Row, event: Any, hooks: Hooks) -> None:
-    if row.writes:
-        event = await hooks.write(event)
+    event = await hooks.write(event)
     position.hooks = hooks
     position.arrive(row, event)
 

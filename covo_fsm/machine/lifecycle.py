@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from inspect import iscoroutinefunction
 from time import time
 from typing import Any
@@ -11,8 +11,8 @@ from attrs import fields_dict
 
 from covo_fsm.errors import IllegalTransition, UsageError
 from covo_fsm.machine.converter import structure
-from covo_fsm.machine.dispatch import Hooks, legal_events, take, take_now
-from covo_fsm.machine.events import EVENT_CLASSES, AgentEvent, Step, TurnContext
+from covo_fsm.machine.dispatch import legal_events, take_now
+from covo_fsm.machine.events import EVENT_CLASSES, AgentEvent, TurnContext
 from covo_fsm.machine.position import Position
 from covo_fsm.machine.table import Row
 
@@ -62,7 +62,8 @@ class Lifecycle(Position):
         self.next_seq = 0
         self._on_error = on_error
         self._subscriptions: tuple[Subscription, ...] = ()
-        self._queue: deque[tuple[AgentEvent, tuple[Subscription, ...]]] = deque()
+        self._is_telling = False
+        self._untold: deque[tuple[AgentEvent, tuple[Subscription, ...]]] = deque()
 
     def subscribe(self, handler: Handler) -> Callable[[], None]:
         """Call `handler` with each later event. Returns the function that unsubscribes."""
@@ -97,10 +98,6 @@ class Lifecycle(Position):
         """Emit a newly made event object."""
         take_now(self, event)
 
-    def fire_hooked(self, event: AgentEvent | Step, hooks: Hooks) -> Awaitable[object]:
-        """Emit a newly made event object, between its edge's guards and callbacks."""
-        return take(self, event, hooks)
-
     def flush(self) -> None:
         """Call `flush` on each handler that has one."""
         errors = []
@@ -130,24 +127,27 @@ class Lifecycle(Position):
         header["seq"] = self.next_seq
         header["timestamp"] = time()
         self.next_seq += 1
-        queue = self._queue
-        queue.append((event, self._subscriptions))
-        if len(queue) > 1:  # a handler emitted this; the dispatch under way will come to it
+        subscriptions = self._subscriptions
+        if self._is_telling:  # a handler emitted this, and all must first have the one before
+            self._untold.append((event, subscriptions))
             return
-        errors = []
-        while queue:
-            event, subscriptions = queue[0]
+        self._is_telling = True
+        errors: tuple[BaseException, ...] = ()
+        while True:
             for subscription in subscriptions:
                 try:
                     if subscription.active:
                         subscription.handler(event)
                 except BaseException as error:
-                    errors.append(error)
-            queue.popleft()
+                    errors += (error,)
+            if not self._untold:
+                break
+            event, subscriptions = self._untold.popleft()
+        self._is_telling = False
         if errors:
             self._report(errors)
 
-    def _report(self, errors: list[BaseException]) -> None:
+    def _report(self, errors: Iterable[BaseException]) -> None:
         for error in errors:
             if self._on_error is None:
                 raise error

@@ -99,11 +99,13 @@ class PoolExchange(Exchange):
         # Given as a stream, the body spares httpx working out headers that aiohttp sets anyway.
         request = httpx.Request("POST", url, headers=headers, stream=httpx.ByteStream(body))
         request.extensions["timeout"] = {"connect": connect_timeout}
+        request.headers.encoding = "ascii"  # or httpx would try each header to find out
         if len(body) > MAX_PLAIN_BYTES:
             request.headers["content-length"] = str(len(body))
         else:
             request.read()
         response = await self._pool.transport.handle_async_request(request)
+        response.headers.encoding = "latin-1"
         if response.headers.get("server") == "llama.cpp":
             self._pool.retire()  # it offers to keep the connection, and then hangs up
         return self._opened(response)

@@ -6,7 +6,6 @@ from contextlib import suppress
 from typing import Annotated, Any, TypeVar
 
 import msgspec
-from attrs import evolve
 
 from covo_fsm._support.json import WrittenFloat, dumps, parse_bounded, well_formed
 from covo_fsm.errors import ProviderError
@@ -101,7 +100,8 @@ class Reader:
             raise Unreadable(str(error)) from None
         if finish:
             cited = tuple(map(Citation, self._titles, self._titles.values()))
-            yield evolve(finish, response_id=self.response_id, model=self.model, citations=cited)
+            ending = finish.reason, finish.detail, finish.native
+            yield Finish(*ending, self.response_id, self.model, cited)
 
     def _read_rest(self) -> Iterator[ReplyItem]:
         """A reply that was not streamed is all stray text."""

@@ -15,7 +15,7 @@ from covo_fsm.errors import (
 )
 from covo_fsm.hooks.chain import name_of
 from covo_fsm.hooks.contexts import ModelContext
-from covo_fsm.machine.dispatch import taker
+from covo_fsm.machine.dispatch import take, taker
 from covo_fsm.machine.events import REPLY_ACCEPTED, MessageEnd, MessageStart, MessageUpdate
 from covo_fsm.messages import EMPTY_REPLY, NO_USAGE, AssistantMessage, Usage
 from covo_fsm.model import Delta, Finish, ModelRequest, Provider
@@ -122,7 +122,7 @@ class Attempt(InnerScope):
                 if debts := self.debts:
                     raise RuleBroken(debts[0])
                 await self._check_output()
-            await self.run.lifecycle.fire_hooked(REPLY_ACCEPTED, self)
+            await take(self.run.lifecycle, REPLY_ACCEPTED, self)
         except Deny as denial:
             self.rejection = denial
             self.context._ended("rejected", denial)

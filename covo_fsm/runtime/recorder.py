@@ -9,6 +9,7 @@ from covo_fsm._support.threads import uninterrupted
 from covo_fsm.errors import InvalidHistory, UsageError
 from covo_fsm.hooks.chain import Hook, pay_back, run_guards, status_of
 from covo_fsm.hooks.contexts import PersistContext, RunContext
+from covo_fsm.machine.dispatch import take
 from covo_fsm.machine.events import HistoryAppend, HistoryReplace
 from covo_fsm.machine.table import PERSIST, Phase
 from covo_fsm.messages import AssistantMessage, Message, ToolResult, UserMessage
@@ -174,7 +175,7 @@ class Recorder:
 
         async def write() -> None:
             async with self._lock:
-                await self._run.lifecycle.fire_hooked(HistoryReplace(), _Replace(self._run, change))
+                await take(self._run.lifecycle, HistoryReplace(), _Replace(self._run, change))
 
         # The caller is a hook, which a stop may cancel; the write and its event must not be parted.
         await uninterrupted(write())

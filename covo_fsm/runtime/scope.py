@@ -7,6 +7,7 @@ from typing import Any
 from covo_fsm.errors import Deny, RunDenied, describe
 from covo_fsm.hooks.chain import Hook, Phases, pay_back, run_guards, status_of
 from covo_fsm.hooks.contexts import RunContext
+from covo_fsm.machine.dispatch import take
 from covo_fsm.machine.events import AgentEvent, Step
 from covo_fsm.machine.table import Phase
 from covo_fsm.result import Status
@@ -43,7 +44,7 @@ class Scope:
     ) -> None:
         """Fire the opening transition. If it is refused, run the after-halves owed, and raise."""
         try:
-            await self.run.lifecycle.fire_hooked(event, self)
+            await take(self.run.lifecycle, event, self)
         except BaseException as refusal:
             stopped = isinstance(refusal, Stopped)
             cause = (self.run.stop.cause or refusal) if stopped else refusal
@@ -65,7 +66,7 @@ class Scope:
         assert self.closing is not None and context._status is not None
         event = self.closing(context._status, describe(context._error))
         self.closing = None  # it may refer back to the scope, which would wait for the collector
-        await self.run.lifecycle.fire_hooked(event, self)
+        await take(self.run.lifecycle, event, self)
 
     def judge(self, error: BaseException | None) -> None:
         """Settle the status that the scope closes with."""
