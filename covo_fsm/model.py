@@ -173,7 +173,8 @@ class Provider(Protocol):
     and `accept(message)`, which raises `UnsupportedContent` before such a message is stored. One
     that can search the web has `accept_search(search, functions)`, which raises `UsageError` if it
     cannot follow this `SearchSpec` beside these other tools. `price(usage)` gives the dollars for
-    one request; without it, the price is looked up by `name` and any `vendor`.
+    one request; without it, the price is looked up by `name` and any `vendor`. In a session, a call
+    with no id gets a random one; or if `numbers_calls` is true, as for a test, the next in order.
     """
 
     def stream(self, request: ModelRequest) -> AsyncGenerator[ReplyItem, None]:

@@ -128,8 +128,10 @@ class ModelCalls:
         taken = run.session.history.call_ids
         if self._corrections:
             taken = taken | {m.call_id for m in self._corrections if isinstance(m, ToolResult)}
+        typed = request.output is not None
+        numbered = run.session.id is None or getattr(model, "numbers_calls", False)
         for retries in count():
-            reply = Reply(taken, request.tools, typed=request.output is not None)
+            reply = Reply(taken, request.tools, typed, numbered)
             attempt = Attempt(run, config, model, request, reply)
             await attempt.make(next(numbers), self._pauses)
             wait = _wait_before_retry(attempt.failure, retries)

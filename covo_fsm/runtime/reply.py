@@ -1,5 +1,6 @@
 """A provider's pieces, joined into one reply by the same rules for every provider."""
 
+import os
 import re
 from collections.abc import Sequence, Set
 
@@ -46,12 +47,19 @@ class _Call:
 class Reply:
     """One attempt's reply, so far. Call ids are made unique against `taken`, as they arrive.
 
-    `offered` are the request's tools. `typed` says that it asked for JSON as the answer.
+    `offered` are the request's tools. `typed` says that it asked for JSON as the answer. A new id
+    is random, unless `numbered`. A session can be deleted and begun again under its old name, and
+    a late approval must then fit none of its calls.
     """
 
     def __init__(
-        self, taken: Set[str], offered: Sequence[ToolSpec] = (), typed: bool = False
+        self,
+        taken: Set[str],
+        offered: Sequence[ToolSpec] = (),
+        typed: bool = False,
+        numbered: bool = False,
     ) -> None:
+        self._numbered = numbered
         self._offered = offered
         self._typed = typed
         self.usage = NO_USAGE
@@ -88,7 +96,8 @@ class Reply:
         number = len(self._taken) + len(self._ids)
         while not id or id in self._taken or id in self._ids:
             number += 1
-            id = f"call{number:05}"  # nine letters and digits, which is all that Mistral takes
+            # Nine letters and digits, which is all that Mistral takes.
+            id = f"call{number:05}" if self._numbered else os.urandom(5).hex()[:9]
         self._ids.add(id)
         return id
 

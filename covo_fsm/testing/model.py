@@ -45,6 +45,7 @@ class Model:
     """Answers each run from the step that is playing in its session."""
 
     name = "scripted"
+    numbers_calls = True
 
     def __init__(self, arguments: Mapping[str, Mapping[str, Any]]) -> None:
         self.has_sent_odd_arguments = False

@@ -33,6 +33,7 @@ class ScriptedProvider:
     """
 
     name = "scripted"
+    numbers_calls = True
 
     def __init__(self, script: Iterable[ScriptedReply | Responder] | Responder) -> None:
         self.requests: list[ModelRequest] = []
