@@ -35,7 +35,7 @@ class AgentCore:
     def _set_up(self, config: Config, original: Opener | None) -> None:
         self.config = config
         self.known_as = ""
-        self._runs = Runs()
+        self._runs = Runs(config.store)
         self._opener = Opener(self, config, self._runs, original)
         if config.flow:
             config.flow.seal()

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 from covo_fsm._support.callbacks import awaited
 from covo_fsm.errors import RunCancelled, SessionNotFound, UsageError
@@ -20,11 +21,14 @@ from covo_fsm.runtime.run import RunInput
 from covo_fsm.runtime.scope import as_run_error
 from covo_fsm.sessions.records import OpenCall
 from covo_fsm.sessions.session import Session
+from covo_fsm.sessions.store import Store
 from covo_fsm.tools.threads import wait_for_threads_of
 
 H = TypeVar("H", bound=Handle[Any])
 
 KEPT_FOR_ATTACH = 64  # finished detached runs, for a listener that comes back just too late
+
+_everyones: "WeakValueDictionary[int, Runs]" = WeakValueDictionary()
 
 
 class _Invocation:
@@ -49,9 +53,10 @@ class _Invocation:
 
 
 class Runs:
-    """The runs and subscribers of one agent."""
+    """The runs and subscribers of one agent, whose sessions are in `store`."""
 
-    def __init__(self) -> None:
+    def __init__(self, store: Store) -> None:
+        self.store = store
         self._lock = threading.Lock()
         self._is_closed = False
         self._subscriptions: tuple[Subscription, ...] = ()
@@ -59,6 +64,7 @@ class Runs:
         self._invoked: dict[RunContext[Any], _Invocation] = {}
         self._detached: dict[str, DetachedRun[Any]] = {}
         self._finished: dict[str, DetachedRun[Any]] = {}
+        _everyones[id(self)] = self
 
     def is_busy(self) -> bool:
         """Whether anything is under way."""
@@ -147,11 +153,15 @@ class Runs:
         return handle
 
     async def forget(self, session_id: str) -> None:
-        """Drop what is kept of a session's last run, and have subscribers erase what they keep."""
-        with self._lock:
-            self._finished.pop(session_id, None)
-        for each in self._subscriptions:
-            if erase := getattr(each.handler, "erase_session", None):
+        """Have each agent on this store drop a session's last run, and its subscribers theirs."""
+        everyones = (ref() for ref in _everyones.valuerefs())
+        handlers: dict[int, Handler] = {}
+        for runs in (each for each in everyones if each and each.store is self.store):
+            with runs._lock:
+                runs._finished.pop(session_id, None)
+            handlers |= {id(each.handler): each.handler for each in runs._subscriptions}
+        for handler in handlers.values():
+            if erase := getattr(handler, "erase_session", None):
                 await awaited(erase(session_id))
 
     async def close(self) -> None:
