@@ -1,8 +1,7 @@
 """One-call checks. Each is sync, takes a factory, and raises `AssertionError`."""
 
-import gc
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 from inspect import signature
 from typing import Any, TypedDict, Unpack
@@ -56,17 +55,6 @@ def _require_factory(check: str, factory: object) -> None:
         raise UsageError(f"{check} takes a function that makes a new one each time, or a class")
 
 
-@contextmanager
-def _collecting_seldom() -> Iterator[None]:
-    """At its usual pace, the garbage collector takes a fifth of a check's time."""
-    usual = gc.get_threshold()
-    gc.set_threshold(50_000)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*usual)
-
-
 def _check(
     check: str,
     factory: Callable[[], Any],
@@ -117,7 +105,7 @@ def _check(
                 needed.append(name)
         return " and ".join(needed) or whole
 
-    with forbid_model_requests(), _collecting_seldom():
+    with forbid_model_requests():
         search = Search(make, so_far)
         trial = _explore(search, settings) if only is None else search.replay(only)
         if trial is None or trial.violation is None:
