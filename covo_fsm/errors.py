@@ -26,6 +26,10 @@ class UnsupportedContent(UsageError):
     """A message holds an image or a file that the provider cannot take."""
 
 
+class PromptOutdated(UsageError):
+    """A `prompt_id` came again, and its answer is no longer the session's last. Nothing ran."""
+
+
 class IllegalTransition(CovoError):
     """The table does not allow `event` in `state`. `legal` lists the events that it does.
 

@@ -228,6 +228,7 @@ class ToolResult(_Message):
         decided_by: Who approved or rejected the call.
         approved: Whether a person approved it.
         in_doubt: Whether it may have taken effect, although it is an error.
+        is_text: Of a tool that ends the run: whether its value was a `str`, whatever that spells.
     """
 
     role: ClassVar[Literal["tool"]] = "tool"
@@ -239,6 +240,7 @@ class ToolResult(_Message):
     decided_by: str | None = None
     approved: bool = field(default=False, eq=False, metadata=WRITTEN_IF_SET)
     in_doubt: bool = field(default=False, eq=False, metadata=WRITTEN_IF_SET)
+    is_text: bool = field(default=False, eq=False, metadata=WRITTEN_IF_SET)
 
 
 Message = UserMessage | AssistantMessage | ToolResult

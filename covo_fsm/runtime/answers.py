@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from attrs import evolve
+
 from covo_fsm._support.callbacks import awaited
 from covo_fsm._support.json import dumps
 from covo_fsm.errors import Deny, InvalidOutput, UsageError
@@ -14,8 +16,10 @@ from covo_fsm.sessions.history import History, last_results
 from covo_fsm.tools import notes
 from covo_fsm.tools.collection import Tools
 from covo_fsm.tools.output import OutputShape
-from covo_fsm.tools.results import render
+from covo_fsm.tools.results import is_cut, render
 from covo_fsm.tools.signature import Signature
+
+TOO_LARGE = "the result of {} is over the size limit, so the output cannot be made from its record"
 
 
 async def require_valid(run: Run, config: Config, output: Any) -> None:
@@ -32,6 +36,12 @@ async def require_valid(run: Run, config: Config, output: Any) -> None:
     except Deny as denial:
         raise InvalidOutput(denial.reason) from denial
     run.stop.check()
+
+
+def as_possible_output(run: Run, result: ToolResult, value: Any) -> ToolResult:
+    """Keep a value that may become the output. Its result must tell "123" from 123."""
+    run.values[result.call_id] = value
+    return evolve(result, is_text=True) if type(value) is str else result
 
 
 def ending_result(history: History, tools: Tools) -> ToolResult | None:
@@ -51,11 +61,17 @@ def output_from(result: ToolResult, config: Config, values: Mapping[str, Any]) -
     """
     text = notes.without_edit(result.text)[0]
     if config.output is not None:
+        if is_cut(text):
+            raise InvalidOutput(TOO_LARGE.format(result.name))
         with suppress(InvalidOutput):  # a text is stored without its quotes
             return config.output.parse(dumps(text).decode())
         return config.output.parse(text)
     if result.call_id in values and render(values[result.call_id])[0] == text:
         return values[result.call_id]
+    if is_cut(text):
+        raise UsageError(TOO_LARGE.format(result.name))
+    if result.is_text:
+        return text
     if (hint := Signature(config.tools[result.name].func, {}).return_hint()) is not str:
         with suppress(UsageError, InvalidOutput):
             return OutputShape(hint).parse(text)

@@ -12,6 +12,7 @@ from attrs import evolve
 from covo_fsm.hooks.contexts import ToolContext
 from covo_fsm.messages import ToolCall, ToolResult
 from covo_fsm.result import Decision, Result
+from covo_fsm.runtime.answers import as_possible_output
 from covo_fsm.runtime.config import Config
 from covo_fsm.runtime.moves import CallEnding, Write
 from covo_fsm.runtime.passage import Passage
@@ -85,7 +86,8 @@ async def deliver(run: Run, recorder: Recorder, call_id: str, decision: Decision
     result, context = result_of(call, decision, run.config), ToolContext(run, call, record)
     result = evolve(result, approved=context.approved)
     if isinstance(decision, Result) and not decision.is_error:
-        context._result = run.values[call_id] = decision.value
+        context._result = decision.value
+        result = as_possible_output(run, result, decision.value)
         context._ended("completed", None)
 
     async def write_late(also: Also) -> ToolResult:

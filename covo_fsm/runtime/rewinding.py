@@ -61,11 +61,18 @@ class _Past:
 
     def records(self, unanswered: Sequence[str]) -> Iterator[Record]:
         """The journal so far, and the world as it is. The results of these jobs will never come."""
+        yield HistoryRecord((), prompt_ids=self._prompt_ids_with_no_place())
         yield from self._timeline.records_before(self._place)
         yield from self._stage(unanswered)
         yield MemoryRecord(dict(self._now.memory))
         yield InboxRecord(tuple(self._news(unanswered)))
         yield self._limits()
+
+    def _prompt_ids_with_no_place(self) -> tuple[str, ...]:
+        """Those from before a compaction or an import stay taken, though their answer may go."""
+        placed = self._timeline.prompt_ids()
+        ids = [id for id in self._now.prompt_ids if id not in placed]
+        return (*ids, "") if ids and self._place < len(self._now.history.messages) else tuple(ids)
 
     def _limits(self) -> LimitsRecord:
         """What models refuse of the messages that stay. The latest prompt is never left out."""
@@ -116,11 +123,8 @@ class _Past:
         dropped = [id for id in now.jobs if not self._is_kept(id)]
         history, *rest = Session.of(map(encode, self.records(dropped)), "").records()
         assert isinstance(history, HistoryRecord)
-        # The ids of prompts that compaction has dropped stay taken.
-        known = self._timeline.prompt_ids_from(0)
-        ids = [*(id for id in now.prompt_ids if id and id not in known), *history.prompt_ids]
         return [
-            evolve(history, asked=tuple(sorted(now.asked)), prompt_ids=tuple(ids)),
+            evolve(history, asked=tuple(sorted(now.asked))),
             *rest,
             *self._stage(dropped),
             JobsRecord({id: job for id, job in now.jobs.items() if id not in dropped}),

@@ -62,7 +62,7 @@ class Run(Host):
         lifecycle: The place in the machine, and the subscribers.
         stop: Why the run ends early, if it does.
         steering: Input that arrives meanwhile.
-        values: By the id of its call, a result that may become the output.
+        values: By the id of its call, a value that may become the output.
         feed: How far behind the reader of the events is.
     """
 

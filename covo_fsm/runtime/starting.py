@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from time import monotonic
 from typing import Any
 
-from covo_fsm.errors import SessionBusy, UsageError
+from covo_fsm.errors import PromptOutdated, SessionBusy, UsageError
 from covo_fsm.flows import Flow
 from covo_fsm.machine.events import Entry
 from covo_fsm.messages import Message, Prompt, UserMessage
@@ -97,5 +97,7 @@ def _is_repeated(session: Session, prompt: Prompt | None, prompt_id: str) -> boo
     if prompt_id not in session.prompt_ids:
         return False
     if prompt_id != session.prompt_ids[-1]:  # the session's answer is to another question
-        raise UsageError(f"prompt {prompt_id!r} was taken before, and later ones followed it")
+        raise PromptOutdated(
+            f"prompt {prompt_id!r} was taken before, and later ones followed it, or it was removed"
+        )
     return True

@@ -28,6 +28,7 @@ from covo_fsm.messages import File, Image, ToolCall, ToolResult
 from covo_fsm.model import ToolSpec
 from covo_fsm.result import Approve, Reject, Resumption, Status
 from covo_fsm.rules.case import Count
+from covo_fsm.runtime.answers import as_possible_output
 from covo_fsm.runtime.config import Config
 from covo_fsm.runtime.moves import CallEnding
 from covo_fsm.runtime.outcomes import outcome_of
@@ -266,9 +267,9 @@ class Call(InnerScope):
                 as_run = await self._as_run(execution)
                 await self._pause(state="deferred", data=data, arguments=as_run)
                 return
-            if execution.tool.options.ends_run:
-                self.run.values[self.call.id] = context.result
             self._conclude(*await rendered(context.result), is_error=False)
+            if execution.tool.options.ends_run and self._result:
+                self._result = as_possible_output(self.run, self._result, context.result)
             self._leave_out_unsendable()
         except (ToolError, Deny) as error:
             context._ended("denied" if isinstance(error, Deny) else "failed", error)

@@ -273,9 +273,19 @@ class Session:
         if history.open_calls != self.history.open_calls:
             raise InvalidHistory("a new history must leave open exactly the calls that are open")
         limits = {name: self._moved(each, messages) for name, each in self.limits.items()}
-        await self._checkpoint(history, limits)
+        outdated = ("",) if self._loses_last_exchange(messages) else ()
+        await self._checkpoint(history, limits, outdated)
         history.call_ids |= self.history.call_ids  # within one run, an id is a call's key
         self.history, self.limits = history, limits
+        self.prompt_ids += outdated
+
+    def _loses_last_exchange(self, messages: Sequence[Message]) -> bool:
+        """If so, the latest `prompt_id` must not get the answer that is then the last."""
+        old = self.history.messages
+        if not (self.prompt_ids and self.prompt_ids[-1]) or len(messages) >= len(old):
+            return False
+        prompt = next((each for each in reversed(old) if each.role == "user"), None)
+        return messages[-1] is not old[-1] and all(each is not prompt for each in messages)
 
     def _moved(self, limits: ModelLimits, messages: Sequence[Message]) -> ModelLimits:
         """The limits, with each message that a new history keeps at its new place."""
@@ -302,11 +312,13 @@ class Session:
         await self._checkpoint(self.history, self.limits)
         self.id = session_id
 
-    async def _checkpoint(self, history: History, limits: dict[str, ModelLimits]) -> None:
+    async def _checkpoint(
+        self, history: History, limits: dict[str, ModelLimits], prompt_ids: tuple[str, ...] = ()
+    ) -> None:
         if self._journal is not None:
             now = self._snapshot(), *self._inbox_and_limits(limits)
             spent = len(self.spent)
-            lines = await one_write(self._restated(history, *now))
+            lines = await one_write(self._restated(history, *now, prompt_ids))
             await self._journal.append(lines, checkpoint=True)
             self._stored, self._first, self._spent_stored = now, [], spent
             self.size = sum(map(len, lines))
@@ -316,7 +328,12 @@ class Session:
         return self._restated(self.history, self._snapshot(), *self._inbox_and_limits())
 
     def _restated(
-        self, history: History, state: bytes, inbox: InboxRecord, limits: LimitsRecord
+        self,
+        history: History,
+        state: bytes,
+        inbox: InboxRecord,
+        limits: LimitsRecord,
+        prompt_ids: tuple[str, ...] = (),
     ) -> list[Record]:
         others = (
             inbox,
@@ -326,7 +343,7 @@ class Session:
             JobsRecord(dict(self.jobs)),
             UsageRecord(tuple(self.spent)),
         )
-        carried = tuple(sorted(self.asked)), tuple(self.prompt_ids)
+        carried = tuple(sorted(self.asked)), (*self.prompt_ids, *prompt_ids)
         return [
             HistoryRecord(tuple(history.messages), *carried),
             *map(CallRecord, self.calls.values()),

@@ -78,7 +78,7 @@ class Timeline:
             )
         length = len(self._moments)
         if type(before) is not int or not -length <= before <= length:
-            raise UsageError(f"before is an index from 0 to {length}, not {before!r:.40}")
+            raise UsageError(f"before is an index from {-length} to {length}, not {before!r:.40}")
         return before + length if before < 0 else before
 
     def stage_before(self, place: int) -> str | None:
@@ -86,9 +86,9 @@ class Timeline:
         handoffs = filter(None, map(self._undoable, self._moments[place:]))
         return next((stage for _, stage in handoffs), None)
 
-    def prompt_ids_from(self, place: int) -> set[str]:
-        """The ids of the prompts from a place on."""
-        return {id for moment in self._moments[place:] for id in moment.prompt_ids if id}
+    def prompt_ids(self) -> set[str]:
+        """The ids that have a place in the history."""
+        return {id for moment in self._moments for id in moment.prompt_ids if id}
 
     def records_before(self, place: int) -> Iterator[Record]:
         """A journal of the messages and the state up to a place, which has this same past."""

@@ -119,6 +119,11 @@ def as_data(value: Any) -> Any:
     return _Walk().visit(value)
 
 
+def is_cut(text: str) -> bool:
+    """Whether `render` has left out the rest of a value."""
+    return text.rstrip('"]}').endswith(CUT.rstrip("]"))
+
+
 def _within_limit(text: str) -> str:
     return text if len(text) <= MAX_RESULT_CHARACTERS else f"{text[:MAX_RESULT_CHARACTERS]}\n{CUT}"
 

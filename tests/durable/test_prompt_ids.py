@@ -1,7 +1,7 @@
 import pytest
 
-from covo_fsm import Agent, ProviderError, UsageError, UserMessage
-from covo_fsm.testing import ScriptedProvider
+from covo_fsm import Agent, PromptOutdated, ProviderError, UsageError, UserMessage, tool
+from covo_fsm.testing import ScriptedProvider, call
 
 
 def texts(result):
@@ -54,3 +54,73 @@ async def test_the_id_belongs_to_the_prompt_and_not_to_steering_that_was_stored_
 async def test_a_prompt_id_is_text_and_needs_a_session(options):
     with pytest.raises(UsageError, match="prompt_id"):
         await Agent(ScriptedProvider([])).run("question", **options)
+
+
+async def answered(*prompt_ids):
+    agent = Agent(ScriptedProvider(lambda request: f"answer to {request.messages[-1].text}"))
+    for id in prompt_ids:
+        await agent.run(id, session_id="s", prompt_id=id)
+    return agent
+
+
+async def test_a_fork_knows_the_ids_of_prompts_that_were_compacted_away():
+    agent = await answered("1", "2", "3")
+    await agent.replace_history("s", lambda context: context.messages[-2:])
+    await agent.fork("s", "copy")
+    assert (await agent.session("copy")).prompt_ids == ("1", "2", "3")
+    with pytest.raises(PromptOutdated):
+        await agent.run("1", session_id="copy", prompt_id="1")
+    assert (await agent.run("3", session_id="copy", prompt_id="3")).output == "answer to 3"
+
+
+async def test_a_prompt_that_was_removed_does_not_get_the_answer_before_its_own():
+    agent = await answered("1", "2")
+    await agent.replace_history("s", lambda context: context.messages[:2])
+    with pytest.raises(PromptOutdated):
+        await agent.run("2", session_id="s", prompt_id="2")
+
+
+async def test_nor_does_one_that_was_imported_and_then_taken_back():
+    agent = await answered("1", "2")
+    await agent.import_session("copy", await agent.export_session("s"))
+    await agent.rewind("copy", before=2)
+    with pytest.raises(PromptOutdated):
+        await agent.run("2", session_id="copy", prompt_id="2")
+
+
+@pytest.mark.parametrize(
+    "edit", [lambda old: [UserMessage("summary"), old[-1]], lambda old: old[2:3]]
+)
+async def test_a_prompt_keeps_its_id_while_it_or_its_answer_stays(edit):
+    agent = await answered("1", "2")
+    await agent.replace_history("s", lambda context: edit(context.messages))
+    assert (await agent.run("2", session_id="s", prompt_id="2")).output == "answer to 2"
+
+
+def ending_with(value, **options):
+    def finish():
+        """End the run."""
+        return value
+
+    return Agent(
+        ScriptedProvider([call("finish"), "[]"]), tools=[tool(finish, ends_run=True)], **options
+    )
+
+
+@pytest.mark.parametrize("value", ["123", 123, "null", None, '{"a":1}', {"a": 1}])
+async def test_the_value_of_a_tool_that_ends_the_run_is_the_same_the_second_time(value):
+    agent = ending_with(value)
+    for _ in range(2):
+        assert (await agent.run("go", session_id="s", prompt_id="1")).output == value
+
+
+async def test_a_value_that_was_cut_never_passes_for_the_output(monkeypatch):
+    monkeypatch.setattr("covo_fsm.tools.results.MAX_VALUES", 3)
+    agent = ending_with(list("abcde"))
+    assert (await agent.run("go", session_id="s", prompt_id="1")).output == list("abcde")
+    with pytest.raises(UsageError, match="over the size limit"):
+        await agent.run("go", session_id="s", prompt_id="1")
+
+    typed = ending_with(list("abcde"), output_type=list[str])
+    assert (await typed.run("go")).output == []
+    assert "over the size limit" in typed.model.requests[-1].messages[-1].text

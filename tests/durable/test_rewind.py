@@ -105,7 +105,7 @@ async def test_a_prompt_that_is_taken_back_can_be_sent_again():
     ("before", "error"),
     [
         (2, "between the call of note and its result"),
-        (9, "from 0 to 4"),
+        (9, "from -4 to 4"),
         (True, "an index"),
         ("z", "no prompt"),
     ],
