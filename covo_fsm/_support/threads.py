@@ -3,8 +3,8 @@
 import asyncio
 import contextvars
 import threading
-from collections.abc import Callable, Coroutine
-from contextlib import suppress
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager, suppress
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -85,6 +85,17 @@ async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:
     if error is not None:
         raise error
     return task.result()
+
+
+@contextmanager
+def cancellation_kept() -> Iterator[None]:
+    """If the block finishes in spite of a cancellation, that strikes at its end."""
+    task = asyncio.current_task()
+    assert task is not None
+    before = task.cancelling()
+    yield
+    if task.cancelling() > before:
+        raise asyncio.CancelledError
 
 
 async def off_loop_if(is_long: bool, work: Callable[[], T]) -> T:

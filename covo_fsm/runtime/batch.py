@@ -9,6 +9,7 @@ held, and a later run takes them up.
 import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
 from attrs import evolve
 
@@ -43,14 +44,15 @@ async def run_batch(
     calls = {call.id: Call(run, recorder, config, call, offered) for call in tool_calls}
     shown = tuple([each.call for each in calls.values()])
     decisions = run.session.decisions if offered is None else {}
-    if TOOL_BATCH in config.chain.phases:
+    footprints: Footprints = {}
+    if TOOL_BATCH in config.chain.phases or (run.governor and len(shown) > 1):
+        read = partial(_as_read, shown, config, run.governor)
         try:
-            shown = await _all_as_read(shown, config)
+            shown, footprints = await off_loop_if(is_large([c.arguments for c in shown]), read)
         except asyncio.CancelledError as error:  # from outside; each call must yet be skipped
             run.stop.request(error)
     context = BatchContext(run, shown, decisions, lambda: _results(calls))
     scope = Scope(run, context, lambda status, error: BATCH_CLOSES)
-    footprints = _footprints(run.governor, shown)
     try:
         await run.ready()
         await scope.open(BATCH_OPENS, status_of_call)
@@ -92,12 +94,6 @@ class _OpenCalls:
     def affect(self, call: Call) -> bool:
         together = self._together
         return together is not None and together.clashes_with(self._footprints[call.call.id])
-
-
-def _footprints(governor: Governor | None, calls: Sequence[ToolCall]) -> Footprints:
-    if governor is None or len(calls) == 1:
-        return {}
-    return {call.id: governor.footprint(call) for call in calls}
 
 
 def calls_that_wait(
@@ -143,16 +139,22 @@ def _waves(calls: Sequence[ToolCall], config: Config, footprints: Footprints) ->
     return waves
 
 
-async def _all_as_read(calls: tuple[ToolCall, ...], config: Config) -> tuple[ToolCall, ...]:
-    is_long = is_large([call.arguments for call in calls])
-    return await off_loop_if(is_long, lambda: tuple(_as_read(call, config) for call in calls))
+def _as_read(
+    calls: tuple[ToolCall, ...], config: Config, governor: Governor | None
+) -> tuple[tuple[ToolCall, ...], Footprints]:
+    """The calls as the batch's guards are to see them, and how they bear on each other."""
+    if TOOL_BATCH in config.chain.phases:
+        calls = tuple(_with_arguments_read(call, config) for call in calls)
+    if governor is None or len(calls) == 1:
+        return calls, {}
+    return calls, {call.id: governor.footprint(call) for call in calls}
 
 
-def _as_read(call: ToolCall, config: Config) -> ToolCall:
+def _with_arguments_read(call: ToolCall, config: Config) -> ToolCall:
     """A guard that saw the model's own spelling could be passed by another."""
     if (tool := config.tools.get(call.name)) and not call.malformed:
         with suppress(InvalidArguments):
-            return evolve(call, arguments=tool.defaults | tool.parse(call.arguments)[0])
+            return evolve(call, arguments=tool.parse_whole(call.arguments)[0])
     return call
 
 

@@ -8,37 +8,40 @@ from attrs import evolve
 
 from covo_fsm._support.callbacks import awaited
 from covo_fsm._support.json import is_large, json_copy
-from covo_fsm._support.threads import off_loop_if
+from covo_fsm._support.threads import cancellation_kept, off_loop_if
 from covo_fsm.errors import InvalidArguments, UsageError
-from covo_fsm.messages import ToolCall
+from covo_fsm.messages import File, Image, ToolCall, ToolResult
 from covo_fsm.result import Approve, Decision, Reject, Result
 from covo_fsm.runtime.config import Config
-from covo_fsm.runtime.left_open import result_of
+from covo_fsm.runtime.run import Delivery
 from covo_fsm.runtime.subagent import AgentTool
 from covo_fsm.sessions.records import OpenCall
 from covo_fsm.sessions.session import Session
+from covo_fsm.tools import notes
 from covo_fsm.tools.definition import Tool
-from covo_fsm.tools.results import as_data, fetch, render
+from covo_fsm.tools.results import as_data, fetch, rendered
 
 WAITS = ("pending", "paused", "deferred")
 
 
 async def decided_calls(
     session: Session, decisions: Mapping[str, Decision], config: Config, deps: Any
-) -> tuple[tuple[OpenCall, ...], dict[str, Decision]]:
+) -> tuple[tuple[OpenCall, ...], dict[str, Delivery]]:
     """A session's open calls as these decisions would leave them, and the results among them.
 
     Nothing is changed or run.
     Raises if an approval would be spent on a call that cannot run as it was shown.
     """
     _require_pending(session, decisions)
-    decisions = {id: await _read_once(each) for id, each in decisions.items()}
     deferred = {id for id, call in session.calls.items() if call.state == "deferred"}
-    results = {id: each for id, each in decisions.items() if id in deferred or id in session.jobs}
-    for id, decision in results.items():
-        result_of(ToolCall(id), decision, config.in_stage(session.stage))
+    results, approvals = {}, {}
+    for id, decision in decisions.items():
+        if id in deferred or id in session.jobs:
+            results[id] = await _delivery(id, decision, config.in_stage(session.stage))
+        else:
+            approvals[id] = await _storable(decision)
     others = (call for call in session.calls.values() if call.id not in results)
-    calls = tuple(_decided(session, call, decisions) for call in others)
+    calls = tuple(_decided(session, call, approvals) for call in others)
     tools = await config.tools_for(session, deps) if calls else config.tools
     can_go_on = decisions or not any(call.state in WAITS for call in calls)
     for call in calls:
@@ -63,16 +66,41 @@ async def decided_calls(
     return calls, results
 
 
-async def _read_once(decision: Decision) -> Decision:
-    """A result is checked before it is stored, and a generator or a cursor gives its rows once."""
-    if not isinstance(decision, Result):
-        return decision
-    return evolve(decision, value=await awaited(fetch(decision.value, on_loop=True)))
+async def _delivery(call_id: str, decision: Decision, config: Config) -> Delivery:
+    """Raises if the model could not be told."""
+    if isinstance(decision, Result):
+        decision, text, attachments = await _read_once(decision)
+        result = ToolResult(call_id, "", text, decision.is_error, attachments, decision.by)
+    else:
+        text = f"{notes.NOT_AWAITED} {getattr(decision, 'reason', '')}".strip()
+        result = ToolResult(call_id, "", text, True, decided_by=decision.by)
+    if result.attachments:
+        config.require_sendable(result)
+    return Delivery(decision, evolve(result, in_doubt=result.is_error))
+
+
+async def _storable(decision: Decision) -> Decision:
+    if isinstance(decision, Approve) and decision.arguments is not None:
+        return evolve(decision, arguments=json_copy(decision.arguments))
+    if isinstance(decision, Result):  # a sub-agent's, which is stored until that goes on
+        decision, text, attachments = await _read_once(decision)
+        if attachments:
+            raise UsageError("the result of a sub-agent's call cannot have an image or a file")
+        data = await off_loop_if(is_large(text), partial(as_data, decision.value))
+        return evolve(decision, value=data)
+    return decision
+
+
+async def _read_once(result: Result) -> tuple[Result, str, tuple[Image | File, ...]]:
+    """A generator or a cursor gives its rows only once."""
+    with cancellation_kept():
+        value = await awaited(fetch(result.value, on_loop=True))
+        return evolve(result, value=value), *await rendered(value)
 
 
 def _require_runnable(tool: Tool, made: ToolCall, call: OpenCall) -> None:
     arguments = made.arguments if call.arguments is None else call.arguments
-    read = tool.defaults | tool.parse(arguments)[0]
+    read = tool.parse_whole(arguments)[0]
     is_edited = isinstance(call.decision, Approve) and call.decision.arguments is not None
     for name, shown in () if is_edited else (call.arguments or {}).items():
         if name in read and read[name] != shown:
@@ -103,7 +131,7 @@ def _require_pending(session: Session, decisions: Mapping[str, Decision]) -> Non
 
 def _decided(session: Session, call: OpenCall, decisions: Mapping[str, Decision]) -> OpenCall:
     pending = session.pending_in(call) if decisions else ()
-    mine = {each.id: _copy(decisions[each.id]) for each in pending if each.id in decisions}
+    mine = {each.id: decisions[each.id] for each in pending if each.id in decisions}
     if not mine:
         return call
     if call.state == "paused" and call.inner:
@@ -122,13 +150,3 @@ def _decided(session: Session, call: OpenCall, decisions: Mapping[str, Decision]
     }
     arguments = defaults | decision.arguments
     return evolve(call, state="approved", decision=decision, arguments=arguments)
-
-
-def _copy(decision: Decision) -> Decision:
-    if isinstance(decision, Approve) and decision.arguments is not None:
-        return evolve(decision, arguments=json_copy(decision.arguments))
-    if isinstance(decision, Result):  # a sub-agent's, which is stored until that goes on
-        if render(decision.value)[1]:
-            raise UsageError("the result of a sub-agent's call cannot have an image or a file")
-        return evolve(decision, value=as_data(decision.value))
-    return decision

@@ -11,19 +11,17 @@ from attrs import evolve
 
 from covo_fsm.hooks.contexts import ToolContext
 from covo_fsm.messages import ToolCall, ToolResult
-from covo_fsm.result import Decision, Result
+from covo_fsm.result import Result
 from covo_fsm.runtime.answers import as_possible_output
-from covo_fsm.runtime.config import Config
 from covo_fsm.runtime.moves import CallEnding, Write
 from covo_fsm.runtime.passage import Passage
 from covo_fsm.runtime.recorder import Also, Recorder
-from covo_fsm.runtime.run import Run
+from covo_fsm.runtime.run import Delivery, Run
 from covo_fsm.runtime.stop import Stopped
 from covo_fsm.runtime.subagent import ended_in
 from covo_fsm.sessions.records import Job, JobsRecord, OpenCall
 from covo_fsm.sessions.session import Session
 from covo_fsm.tools import notes
-from covo_fsm.tools.results import render
 
 
 async def abandon(run: Run, recorder: Recorder, call_id: str) -> None:
@@ -67,24 +65,12 @@ async def give_up_on(run: Run, recorder: Recorder, job: Job) -> None:
     await _end(run, ToolContext(run, job.call, job.record), result, write)
 
 
-def result_of(call: ToolCall, decision: Decision, config: Config) -> ToolResult:
-    """What the model is to be told of a deferred call. Raises if it could not be."""
-    if isinstance(decision, Result):
-        text, attachments = render(decision.value)
-        result = ToolResult(call.id, call.name, text, decision.is_error, attachments, decision.by)
-    else:
-        text = f"{notes.NOT_AWAITED} {getattr(decision, 'reason', '')}".strip()
-        result = ToolResult(call.id, call.name, text, True, decided_by=decision.by)
-    config.require_sendable(result)
-    return evolve(result, in_doubt=result.is_error)
-
-
-async def deliver(run: Run, recorder: Recorder, call_id: str, decision: Decision) -> None:
+async def deliver(run: Run, recorder: Recorder, call_id: str, delivery: Delivery) -> None:
     """Store the result of a deferred call, or of a job. It is one write, and so happens once."""
     job = run.session.jobs.get(call_id)
     call, record = (job.call, job.record) if job else _open_call(run.session, call_id)
-    result, context = result_of(call, decision, run.config), ToolContext(run, call, record)
-    result = evolve(result, approved=context.approved)
+    decision, context = delivery.decision, ToolContext(run, call, record)
+    result = evolve(delivery.result, name=call.name, approved=context.approved)
     if isinstance(decision, Result) and not decision.is_error:
         context._result = decision.value
         result = as_possible_output(run, result, decision.value)

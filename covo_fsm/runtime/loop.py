@@ -22,7 +22,7 @@ from covo_fsm.hooks.contexts import CURRENT_RUN, AgentContext, RunContext
 from covo_fsm.hooks.host import CALLER, Aside
 from covo_fsm.machine.events import AgentEnd, AgentStart, TurnContext, TurnEnd, TurnStart
 from covo_fsm.machine.table import AGENT_RUN
-from covo_fsm.messages import AssistantMessage, Message, ToolCall, UserMessage
+from covo_fsm.messages import AssistantMessage, Message, UserMessage
 from covo_fsm.model import ModelRequest
 from covo_fsm.result import RunResult, Status
 from covo_fsm.rules.case import RuleBroken
@@ -30,7 +30,7 @@ from covo_fsm.runtime.answers import ending_result, output_from, require_valid
 from covo_fsm.runtime.batch import calls_that_wait, run_batch
 from covo_fsm.runtime.config import Config
 from covo_fsm.runtime.feeds import Feed
-from covo_fsm.runtime.left_open import abandon, deliver, result_of
+from covo_fsm.runtime.left_open import abandon, deliver
 from covo_fsm.runtime.model_call import ModelCalls
 from covo_fsm.runtime.recorder import Recorder
 from covo_fsm.runtime.requests import transformed
@@ -99,8 +99,8 @@ class AgentLoop(Run):
             await self.choose_tools()
         if given.decided:
             await self._recorder.save(*given.decided)
-        for call_id, result in given.results.items():
-            await deliver(self, self._recorder, call_id, result)
+        for call_id, delivery in given.results.items():
+            await deliver(self, self._recorder, call_id, delivery)
             self.stop.check()
         if prompt is not None:
             await self._store_prompt(prompt)
@@ -235,7 +235,7 @@ class AgentLoop(Run):
     def given(self) -> dict[str, Any]:
         given, config = self._given, self.config
         errand: Any = given.errand
-        results = [result_of(ToolCall(id), each, config) for id, each in given.results.items()]
+        results = [each.result for each in given.results.values()]
         own = asdict(errand, recurse=False) if errand else {}
         return {"flow": config.flow, "prompt": given.prompt, "results": results, **own}
 

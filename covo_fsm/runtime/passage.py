@@ -5,7 +5,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from covo_fsm._support.json import json_copy
+from covo_fsm._support.json import is_large, json_copy
+from covo_fsm._support.threads import off_loop_if
 from covo_fsm.errors import ApprovalRequired, Deny, InvalidArguments, UsageError
 from covo_fsm.hooks.chain import Hook, Pair, run_guards
 from covo_fsm.hooks.contexts import ToolContext
@@ -127,7 +128,7 @@ class Passage:
             return values[keyword] if keyword in values else tool.value_of(name, data)
 
         self._arguments = data
-        self._read = as_read(tool, data, values) if self._cases else data
+        self._read = await _as_read(tool, data, values) if self._cases else data
         for keeper, case in self._cases.items():
             call = Call(tool.name, json_copy(self._read))
             await self._heard_by(keeper, case.judge(call, value_of, may_refuse))
@@ -195,10 +196,12 @@ class Passage:
         """Read a call that this run has not judged, as far as its tool still can."""
         if tool := self._governor.config.tools.get(self.context.name):
             with suppress(InvalidArguments):
-                data, values = tool.parse(self.context._call.arguments)
-                self._read = as_read(tool, data := tool.defaults | data, values)
+                sent = self.context._call.arguments
+                data, values = await off_loop_if(is_large(sent), partial(tool.parse_whole, sent))
                 if outcome in ("returned", "false"):
                     await self._ask_rules(tool, data, values, may_refuse=False)
+                else:
+                    self._read = await _as_read(tool, data, values)
 
     def news(self, stored: Message) -> Sequence[Record]:
         """What the call's own session is to remember, given the result as stored."""
@@ -233,6 +236,10 @@ class Passage:
             if keeper is not self._host and not isinstance(error, Deny):
                 _stop(keeper, error)
             raise
+
+
+def _as_read(tool: Tool, data: Arguments, values: Arguments) -> Awaitable[Arguments]:
+    return off_loop_if(is_large(data), partial(as_read, tool, data, values))
 
 
 def _stop(host: Host, error: Exception) -> None:

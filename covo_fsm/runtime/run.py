@@ -4,7 +4,7 @@ import asyncio
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from attrs import field, frozen
 
@@ -14,7 +14,7 @@ from covo_fsm.hooks.contexts import RunContext
 from covo_fsm.hooks.host import Host
 from covo_fsm.machine.events import Custom, Entry, ToolExecutionUpdate
 from covo_fsm.machine.lifecycle import Handler, Lifecycle, Subscription
-from covo_fsm.messages import Prompt, UserMessage
+from covo_fsm.messages import Prompt, ToolResult, UserMessage
 from covo_fsm.result import Decision
 from covo_fsm.runtime.config import Config
 from covo_fsm.runtime.feeds import Feed
@@ -39,6 +39,13 @@ class Errand(Protocol):
         """Do it."""
 
 
+class Delivery(NamedTuple):
+    """The decision on a deferred call, and what the model is to be told of it."""
+
+    decision: Decision
+    result: ToolResult
+
+
 @frozen
 class RunInput:
     """What a caller brings to one run, checked."""
@@ -48,7 +55,7 @@ class RunInput:
     prompt: UserMessage | None = None
     prompt_id: str = ""
     decided: tuple[OpenCall, ...] = ()  # the open calls, as the caller's decisions leave them
-    results: Mapping[str, Decision] = field(factory=dict)  # of deferred calls, by id
+    results: Mapping[str, Delivery] = field(factory=dict)  # of deferred calls, by id
     errand: Errand | None = None
 
 

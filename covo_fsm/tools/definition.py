@@ -176,14 +176,16 @@ class Tool(Generic[P, R]):
         return mine == theirs and (self.spec, self.options) == (other.spec, other.options)
 
     def parse(self, arguments: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Valid arguments as JSON data, and as the function's own types. Or `InvalidArguments`.
-
-        `defaults | data` is the whole call: parsing that gives the same call again.
-        """
+        """Valid arguments as JSON data, and as the function's own types. Or `InvalidArguments`."""
         try:
             return self._parse(arguments)
         except Invalid as error:
             raise InvalidArguments(f"Invalid arguments for {self.name}: {error}") from None
+
+    def parse_whole(self, arguments: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The same `arguments`, with the defaults in the data. Parsing that gives the same call."""
+        data, values = self.parse(arguments)
+        return self.defaults | data, values
 
     def value_of(self, name: str, arguments: Mapping[str, Any]) -> Any:
         """What the function would get for one argument of a call. Or `InvalidArguments`."""

@@ -11,7 +11,13 @@ from typing import Any, NamedTuple
 from covo_fsm._support import django
 from covo_fsm._support.callbacks import awaited
 from covo_fsm._support.json import is_large, json_copy
-from covo_fsm._support.threads import WAITING_THREAD, Job, off_loop_if, on_new_thread
+from covo_fsm._support.threads import (
+    WAITING_THREAD,
+    Job,
+    cancellation_kept,
+    off_loop_if,
+    on_new_thread,
+)
 from covo_fsm.errors import (
     ApprovalRequired,
     Deferred,
@@ -155,22 +161,18 @@ class Execution:
         """Make the call outside any run, hooks and all, and return the tool's value."""
         context = self._context
         owed: list[Hook] = []
-        task = asyncio.current_task()
-        assert task is not None
-        cancellations = task.cancelling()
-        try:
-            await run_guards(self.guards, context, owed)
-            if before_start:
-                await before_start()
-            await self.run()
-            context._ended("completed", None)
-        except BaseException as error:
-            context._ended(status_of_call(error), error)
-            raise
-        finally:
-            await pay_back_or_raise(owed, context)
-        if task.cancelling() > cancellations:  # the tool finished in spite of one
-            raise asyncio.CancelledError
+        with cancellation_kept():
+            try:
+                await run_guards(self.guards, context, owed)
+                if before_start:
+                    await before_start()
+                await self.run()
+                context._ended("completed", None)
+            except BaseException as error:
+                context._ended(status_of_call(error), error)
+                raise
+            finally:
+                await pay_back_or_raise(owed, context)
         return context.result
 
     async def run(self) -> None:
@@ -242,7 +244,7 @@ class Execution:
         if self._around.middleware:
             data, values = await off_loop_if(is_large(self._data), self._parsed_again)
             if self.before_function:
-                await self.before_function(tool.defaults | data, values)
+                await self.before_function(data, values)
             await host.save_state()
         if host.is_stopping:  # and middleware has swallowed the cancellation
             raise asyncio.CancelledError
@@ -262,7 +264,7 @@ class Execution:
         if isinstance(given, dict):  # a default that middleware has left alone stays the function's
             left = self.shown.keys() - self._data.keys()
             given = {k: v for k, v in given.items() if k not in left or v != self.shown[k]}
-        return self.tool.parse(given)
+        return self.tool.parse_whole(given)
 
     async def _timed(self, values: dict[str, Any]) -> Any:
         self.attempts.append(FunctionCall())

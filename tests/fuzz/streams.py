@@ -111,6 +111,7 @@ async def _outcome(run):
 
 async def _converse(protocol, status, pieces):
     mock, model = DIALECTS[protocol].serving(respond(*pieces, status=status), "ok")
+    model.numbers_calls = True  # to compare with a run that has no session
     agent = Agent(model, tools=[add], max_retries=0)
     events = record(agent)
     outcome, history = await _outcome(agent.run("hi", session_id="s"))

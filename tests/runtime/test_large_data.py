@@ -12,9 +12,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from covo_fsm import Agent, Approve, RunCancelled, tool
+from covo_fsm import Agent, Approve, Deferred, Result, RunCancelled, tool
 from covo_fsm._support import long_text
 from covo_fsm.policies import AuditHook, Redactor
+from covo_fsm.rules import at_most
 from covo_fsm.testing import ScriptedProvider, call
 
 ROWS = [{"id": n} for n in range(3000)]
@@ -53,6 +54,56 @@ async def test_arguments_are_validated_there_for_guards_approvals_and_middleware
     result = await agent.resume("s", {paused.pending[0].id: Approve()})
     assert result.messages[2].text == str(sum(range(count)))
     assert threads == {thread}
+
+
+async def test_they_are_read_there_for_rules_too():
+    @dataclass
+    class Watched(Row):
+        def __getattribute__(self, name):
+            where()
+            return super().__getattribute__(name)
+
+    @tool
+    async def load(table: str, rows: list[Watched]) -> None: ...
+
+    model = ScriptedProvider([[call("load", table="t", rows=ROWS)] * 2, "done"])
+    result = await Agent(model, tools=[load], rules=[at_most(1, load, same="table")]).run("go")
+    assert [message.is_error for message in result.messages[2:4]] == [False, True]
+    assert threads == {"other"}
+
+
+async def waiting_for_a_result():
+    async def job():
+        raise Deferred
+
+    agent = Agent(ScriptedProvider([call("job"), "done"]), tools=[job])
+    return agent, (await agent.run("go", session_id="s")).pending[0].id
+
+
+async def test_a_large_result_from_outside_is_read_there():
+    class Last:
+        def __str__(self):
+            where()
+            return "last"
+
+    agent, id = await waiting_for_a_result()
+    result = await agent.resume("s", {id: Result([*ROWS, Last()])})
+    assert json.loads(result.messages[2].text) == [*ROWS, "last"]
+    assert threads == {"other"}
+
+
+async def test_a_caller_who_is_cancelled_meanwhile_has_delivered_nothing():
+    class Last:
+        def __str__(self):
+            loop.call_soon_threadsafe(resuming.cancel)
+            return "last"
+
+    agent, id = await waiting_for_a_result()
+    loop = asyncio.get_running_loop()
+    resuming = asyncio.create_task(agent.resume("s", {id: Result([*ROWS, Last()])}))
+    with pytest.raises(asyncio.CancelledError):
+        await resuming
+    assert [each.id for each in await agent.pending("s")] == [id]
 
 
 async def result_of(function, *others):
