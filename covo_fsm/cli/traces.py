@@ -200,6 +200,8 @@ def _write(options: argparse.Namespace, pieces: Iterable[str]) -> None:
     with open(
         options.file, "w", encoding="utf-8", opener=lambda path, flags: os.open(path, flags, 0o600)
     ) as file:
+        if os.path.isfile(options.file):  # an older file has its own mode; a device must keep it
+            os.chmod(options.file, 0o600)
         file.writelines(pieces)
 
 

@@ -54,8 +54,12 @@ def test_each_view_shows_the_run_and_no_escape_sequence(traces, run_id, argument
     assert not set(out) & set("\x1b\x9b\u202e")
 
 
-def test_an_export_is_private_and_passes_check(traces, run_id, tmp_path):
+@pytest.mark.parametrize("exists", [False, True])
+def test_an_export_is_private_and_passes_check(traces, run_id, tmp_path, exists):
     file = tmp_path / "run.jsonl"
+    if exists:
+        file.touch()
+        file.chmod(0o644)
     assert traces("export", run_id, file) == (0, "", "")
     assert file.stat().st_mode & 0o777 == 0o600
     assert main(["check", str(file)]) == 0
