@@ -192,6 +192,9 @@ def check_agent(
     options.setdefault("run_tools", False)
     hunted, scenario = Report(), options.get("scenario")
     is_story = scenario is not None and not all(isinstance(step, Step) for step in scenario)
+    if scenario is not None and (reaches or (holds and not is_story)):
+        unused = "reaches" if reaches else "holds"
+        raise UsageError(f"{unused}= is not checked as this scenario plays: drop one of the two")
     if is_story or ((holds or reaches) and scenario is None):
         hunt(factory, lambda: _options_of(factory()), holds, reaches, hunted, **options)
     return hunted if is_story else _check("check_agent", factory, _options_of, options, hunted)

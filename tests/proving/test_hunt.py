@@ -12,7 +12,7 @@ import pytest
 
 from covo_fsm import Agent, Deferred, Deny, Flow, ToolContext, ToolError, UsageError, tool
 from covo_fsm.rules import always, at_most, matching, never, only
-from covo_fsm.testing import Report, call, check_agent
+from covo_fsm.testing import Report, Step, call, check_agent
 from covo_fsm.testing.checks import _options_of
 from covo_fsm.testing.hunt import hunt
 
@@ -423,3 +423,30 @@ def test_a_property_that_raises_is_not_passed_over():
             run_tools=False,
         )
     assert "run_tools=True" in failure.value.__notes__[-1]
+
+
+def ping() -> str:
+    """Nothing limits it."""
+    return "pong"
+
+
+def pinging():
+    return Agent(tools=[ping])
+
+
+@pytest.mark.deep
+def test_a_limit_beyond_the_turns_of_one_run_is_exceeded():
+    assert story_of(pinging, [at_most(55, ping)]).count("ping()") == 56
+
+
+@pytest.mark.parametrize(
+    ("options", "why"),
+    [
+        ({"holds": [at_most(101, ping)]}, "could not break"),
+        ({"holds": [at_most(1, ping)], "scenario": [Step(replies=["ping"] * 2)]}, "holds= is not"),
+        ({"reaches": [ping], "scenario": ["answer"]}, "reaches= is not"),
+    ],
+)
+def test_what_could_not_fail_is_refused(options, why):
+    with pytest.raises(UsageError, match=why):
+        check_agent(pinging, **options)

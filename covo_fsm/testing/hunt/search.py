@@ -5,6 +5,7 @@ from functools import partial
 from itertools import chain, zip_longest
 
 from covo_fsm._support.extras import needs
+from covo_fsm.errors import UsageError
 from covo_fsm.flows import Flow
 from covo_fsm.messages import ToolCall
 from covo_fsm.rules import Call, Matching, Rule
@@ -18,7 +19,7 @@ from covo_fsm.tools.definition import Tool
 EFFORT_TO_EXPLORE, EFFORT_TO_VARY, EFFORT_TO_ATTACK, EFFORT_AT_RANDOM = 3000, 1000, 2500, 800
 EFFORT_OF_A_STORY = 3  # for making its agent
 RANDOM_STORIES = 120
-LONGEST_REPETITION = 30
+LONGEST_REPETITION = 100
 INTERRUPTIONS: tuple[list[Move], ...] = (
     ["crash", "resume"],
     ["crash"],
@@ -53,6 +54,11 @@ class Search:
         properties: Sequence[Rule],
         values: Values,
     ) -> None:
+        for rule in (rule for rule in properties if rule.limit > LONGEST_REPETITION):
+            raise UsageError(
+                f"a hunt repeats a call {LONGEST_REPETITION} times at most, so it could not break "
+                f"{rule}: use prove, or a lower limit in the test"
+            )
         self.broken: Game | None = None
         self.reached: set[tuple[str, str]] = set()
         self.trouble: dict[str, str] = {}
@@ -160,7 +166,7 @@ class Search:
                 if rule.kind == "always":
                     yield story
                 for each in rule.tools:
-                    times = min(rule.limit, LONGEST_REPETITION) if rule.kind == "at_most" else 1
+                    times = rule.limit if rule.kind == "at_most" else 1
                     yield [*story, *[self._call_of(each.name, story)] * max(times, 1)]
                 if rule.kind == "at_most":  # the way there may have to be gone again
                     yield [*story, *story]
