@@ -1,6 +1,7 @@
 """What the trace page holds. How it behaves in a browser is in tests/live/test_trace_page.py."""
 
 import re
+import sys
 from html.parser import HTMLParser
 
 import pytest
@@ -65,6 +66,15 @@ async def test_a_real_run_becomes_nested_rows():
     ]
     steps = data_of(render_page(events))["steps"]
     assert [step["span"] for step in steps if step["type"] == "history_append"] == [1, 3, 4, 6]
+
+
+def test_without_the_prices_extra_a_page_has_tokens_and_no_cost(monkeypatch):
+    events = refund()
+    with_prices = data_of(render_page(events))
+    monkeypatch.setitem(sys.modules, "genai_prices", None)
+    data = data_of(render_page(events))
+    assert with_prices["cost"] and not data["cost"]
+    assert data["tokens"] == with_prices["tokens"]
 
 
 async def test_calls_recorded_outside_the_loop_are_model_and_tool_rows():

@@ -41,7 +41,7 @@ def cost_of(spent: Sequence[covo.Spend]) -> str:
     """The dollars for some requests. It is empty if no price is known, or can be looked up."""
     try:
         costs = [each.cost for each in spent if each.usage.total_tokens or each.dollars]
-    except covo.UsageError:  # the `prices` extra is not installed
+    except ModuleNotFoundError:  # the `prices` extra is not installed
         return ""
     if not (known := [cost for cost in costs if cost is not None]):
         return ""
