@@ -86,10 +86,8 @@ class Passage:
             if not job.is_settled and job.call.name in graph.leaving[stage]:
                 raise Deny(f"{name} must wait for the result of {job.call.name}, which is running.")
         if name not in (names := [tool.name for tool in graph.offers[stage]]):
-            raise Deny(
-                f"{name} is not available in the stage {stage}. "
-                f"Beside your other tools, this stage has: {', '.join(names) or 'none'}."
-            )
+            instead = f" Beside your other tools, this stage has: {', '.join(names)}."
+            raise Deny(f"{name} is not available in the stage {stage}.{instead if names else ''}")
 
     def guard(self, execution: Execution) -> None:
         """Become part of a valid call's guards."""
