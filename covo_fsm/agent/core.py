@@ -1,8 +1,6 @@
 """What an agent is made of, how it opens and closes, and how it starts any run."""
 
-from collections.abc import (
-    Mapping,
-)
+from collections.abc import Mapping
 from typing import Any, Self
 
 from typing_extensions import TypeVar

@@ -1,12 +1,6 @@
 """The part of `Agent` that reads and changes sessions, and asks no model."""
 
-from collections.abc import (
-    Awaitable,
-    Callable,
-    Iterable,
-    Mapping,
-    Sequence,
-)
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, Unpack
 
 from attrs import evolve

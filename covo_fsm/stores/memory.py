@@ -1,12 +1,12 @@
 """Sessions in this process's memory."""
 
-import logging
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
 
 from attrs import define
 
+from covo_fsm._support.log import log
 from covo_fsm.errors import SessionBusy, StoreError, UsageError
 
 RESERVE_BYTES = 256 * 2**20  # beyond `max_bytes`, for the runs that are under way
@@ -86,7 +86,7 @@ class MemoryStore:
             self._has_warned = False
         if used + added >= self.max_bytes * WARNING_SHARE and not self._has_warned:
             self._has_warned = True
-            logging.getLogger("covo_fsm").warning(
+            log.warning(
                 "the MemoryStore is nearly full, and will refuse new runs at %s bytes: %s",
                 self.max_bytes,
                 ADVICE,

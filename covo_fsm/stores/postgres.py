@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import logging
 import os
 import re
 import threading
@@ -15,6 +14,7 @@ from time import monotonic
 from typing import Any
 
 from covo_fsm._support.callbacks import Source
+from covo_fsm._support.log import log
 from covo_fsm._support.process import PerProcess
 from covo_fsm._support.worker import Worker
 from covo_fsm.errors import SessionBusy, StoreError, UsageError
@@ -147,7 +147,7 @@ class _Leases:
         try:
             self._link.run(renew, journals[-1].loop, monotonic() + RENEW_SECONDS, threading.Event())
         except StoreError as error:  # a run that loses its lease learns so as it writes
-            logging.getLogger("covo_fsm").warning("could not renew session leases: %s", error)
+            log.warning("could not renew session leases: %s", error)
         return True
 
 

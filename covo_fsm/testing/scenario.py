@@ -35,7 +35,6 @@ Reply = Word | Sequence[Word]
 
 GOING_BACK: tuple[Action, ...] = ("rewind", "fork", "copy")
 ACTIONS: tuple[Action, ...] = tuple(each for each in get_args(Action) if each not in GOING_BACK)
-PLACES: tuple[Place, ...] = get_args(Place)
 KINDS: tuple[Kind, ...] = get_args(EventFault) + get_args(HookFault)
 
 # The words that a reply is written in. Content words may stand side by side; an ending comes last.

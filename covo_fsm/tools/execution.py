@@ -26,13 +26,7 @@ from covo_fsm.errors import (
     ToolTimeout,
     UsageError,
 )
-from covo_fsm.hooks.chain import (
-    Hook,
-    Pair,
-    pay_back_or_raise,
-    run_guards,
-    status_of_call,
-)
+from covo_fsm.hooks.chain import Hook, Pair, pay_back_or_raise, run_guards, status_of_call
 from covo_fsm.hooks.contexts import ToolContext
 from covo_fsm.hooks.extensions import Middleware
 from covo_fsm.hooks.host import CALLER, Caller

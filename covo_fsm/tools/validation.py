@@ -19,6 +19,7 @@ from covo_fsm.tools.schema_keywords import (
 
 SCALARS = {"string": (str,), "integer": (int,), "number": (int, float), "boolean": (bool,)}
 TYPES = {**SCALARS, "array": (list,), "object": (dict,), "null": (type(None),)}
+PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", "description", "$defs"}
 # Marks a schema whose data goes to a before-validator of the user's. It is never shown.
 PREPROCESSED = "x-preprocessed"
 MOST_PROBLEMS_TOLD = 5
@@ -103,7 +104,7 @@ class Validator:
         self._required = set(schema.get("required", ()))
         # Most calls are a few unconstrained scalars, which need not wait for jsonschema's import.
         self._scalars: dict[str, tuple[type, ...]] | None = None
-        if schema.get("type") == "object" and schema.keys() <= _PLAIN_OBJECT:
+        if schema.get("type") == "object" and schema.keys() <= PLAIN_OBJECT:
             self._scalars = {
                 name: SCALARS.get(str(part.get("type")), ())
                 for name, part in schema.get("properties", {}).items()
@@ -166,9 +167,6 @@ class Validator:
             if kind not in scalars.get(name, ()) or (kind is float and not math.isfinite(value)):
                 return False
         return True
-
-
-_PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", "description", "$defs"}
 
 
 def _causes(error: Any) -> list[Any]:

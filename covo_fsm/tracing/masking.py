@@ -23,20 +23,9 @@ SCHEMA_VALUES = ("default", "const", "enum", "examples", "example")
 
 # The fields that hold what users, models and tools wrote. Ids, statuses and counts are not here.
 WRITTEN = frozenset(
-    {"text", "thinking", "delta", "arguments", "data", "error", "detail", "malformed"}
-    | {
-        "name",
-        "model",
-        "url",
-        "media_type",
-        "decided_by",
-        "aside",
-        "title",
-        "reason",
-        "by",
-        "value",
-    }
-    | {"traceback"}
+    {"text", "thinking", "delta", "arguments", "data", "value", "aside", "title", "url"}
+    | {"error", "detail", "malformed", "traceback", "reason"}
+    | {"name", "model", "media_type", "decided_by", "by"}
 )
 
 

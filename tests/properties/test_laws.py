@@ -1,6 +1,7 @@
 """The kit's harness on the engine alone, under faults at any point. The grammar judges each run."""
 
 from functools import partial
+from typing import get_args
 
 import pytest
 from attrs import evolve
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 
 from covo_fsm.testing import Step
 from covo_fsm.testing.harness import Harness
-from covo_fsm.testing.scenario import KINDS, PLACES
+from covo_fsm.testing.scenario import KINDS, Place
 from covo_fsm.testing.search import with_each_fault
 from covo_fsm.testing.strategies import faults, scenarios, steps
 from covo_fsm.testing.trial import Trial
@@ -130,7 +131,7 @@ def test_the_stories_go_where_they_are_meant_to():
 )
 def test_the_laws_hold_with_one_fault_at_each_point_in_turn(story, kind, sample):
     paths = {"holds_updates": story == "awaited", "wraps_tools": story == "half decided"}
-    make, everywhere = partial(Harness, dict, **paths), dict.fromkeys(PLACES, (kind,))
+    make, everywhere = partial(Harness, dict, **paths), dict.fromkeys(get_args(Place), (kind,))
     faulty = [
         scenario
         for index in range(len(STORIES[story]))

@@ -61,9 +61,8 @@ def is_unfinished(thread: SessionView | RunResult[Any], tools: Tools) -> bool:
         return False
     if message.role == "user":
         return True
-    if len(results) < len(
-        message.tool_calls
-    ):  # a sub-agent's pending call begins with its caller's
+    if len(results) < len(message.tool_calls):
+        # The id of a sub-agent's pending call begins with its caller's.
         calls = tuple(f"{call.id}/" for call in message.tool_calls)
         return not any(f"{call.id}/".startswith(calls) for call in thread.pending)
     ran = (tools.get(each.name) for each in results if each.role == "tool" and not each.is_error)

@@ -27,13 +27,7 @@ from covo_fsm import (
 from covo_fsm._support.callbacks import awaited
 from covo_fsm._support.log import log
 from covo_fsm.integrations.temporal import prompts
-from covo_fsm.integrations.temporal.workflow import (
-    ACTIVITY,
-    Outcome,
-    Progress,
-    Step,
-    Waiting,
-)
+from covo_fsm.integrations.temporal.workflow import ACTIVITY, Outcome, Progress, Step, Waiting
 
 Deps = TypeVar("Deps")
 
