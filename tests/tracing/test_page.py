@@ -68,8 +68,14 @@ async def test_a_real_run_becomes_nested_rows():
     assert [step["span"] for step in steps if step["type"] == "history_append"] == [1, 3, 4, 6]
 
 
-def test_without_the_prices_extra_a_page_has_tokens_and_no_cost(monkeypatch):
-    events = refund()
+async def test_without_the_prices_extra_a_page_has_tokens_and_no_cost(monkeypatch):
+    async def research() -> None:
+        """Ask another model."""
+        get_tracer().record_llm("openai:gpt-5", usage=e.Usage(900, 400))
+
+    agent = Agent(ScriptedProvider([call("research"), "Done"]), tools=[research])
+    events = record(agent)
+    await agent.run("Go")
     with_prices = data_of(render_page(events))
     monkeypatch.setitem(sys.modules, "genai_prices", None)
     data = data_of(render_page(events))
