@@ -1,5 +1,6 @@
 """A run's answer while it is still arriving."""
 
+import dataclasses
 import types
 import typing
 from contextlib import suppress
@@ -15,6 +16,7 @@ from covo_fsm.tools.validation import Validator
 # The whole text is read again only once it has grown by this share, which keeps the time linear.
 GROWTH = 1 / 32
 SHORT = 1000  # characters, up to which it is read for each piece
+OPEN = "\uffff"  # a noncharacter, put at the start of a string that has yet to end
 
 
 class PartialOutput:
@@ -28,7 +30,7 @@ class PartialOutput:
     def _begin(self) -> None:
         self._pieces: list[str] = []
         self._length = self._read_length = 0
-        self._data: Any = None
+        self._value: Any = None
 
     def after(self, event: AgentEvent) -> list[Any]:
         """The value so far, in a list that is empty if there is nothing new."""
@@ -44,11 +46,12 @@ class PartialOutput:
         self._pieces = [text]
         if self._shape is None:
             return [text]
-        data = self._data_in(text, self._shape)
-        if data is None or data == self._data:
-            return []
-        self._data = data
-        return [] if (value := built(self._type, data)) is None else [value]
+        value = built(self._type, self._data_in(text, self._shape))
+        with suppress(Exception):  # a class's own `__eq__` may need all of its fields
+            if value is None or value == self._value:
+                return []
+        self._value = value
+        return [value]
 
     def _data_in(self, text: str, shape: OutputShape) -> Any:
         import jiter
@@ -56,9 +59,8 @@ class PartialOutput:
         inside = text if text.lstrip().startswith(("{", "[")) else text.partition("```")[2]
         start = min((place for place in map(inside.find, "{[") if place >= 0), default=len(inside))
         try:
-            data = jiter.from_json(
-                _without_open_number(inside[start:]), partial_mode="trailing-strings"
-            )
+            json = _with_safe_end(inside[start:]).encode(errors="replace")
+            data = jiter.from_json(json, partial_mode="trailing-strings")
         except ValueError:
             return None
         if shape.is_wrapped and isinstance(data, dict) and data.keys() <= {WRAPPER}:
@@ -66,27 +68,33 @@ class PartialOutput:
         return data
 
 
-def _without_open_number(json: str) -> bytes:
-    """At the end, 71 may yet become 717710."""
+def _with_safe_end(json: str) -> str:
+    """At the end, 71 may yet become 717710, and so may "71. A number goes; a string is marked."""
+    unescaped = json.replace("\\\\", "  ").replace('\\"', "  ")
+    if unescaped.count('"') % 2:
+        start = unescaped.rfind('"') + 1
+        return json[:start] + OPEN + json[start:]
     shorter = json.rstrip("0123456789.eE+-")
-    return (shorter if shorter.rstrip().endswith((":", ",", "[")) else json).encode(
-        errors="replace"
-    )
+    return shorter if shorter.rstrip().endswith((":", ",", "[")) else json
 
 
 def built(hint: Any, data: Any) -> Any:
     """A value of a type from a part of its data. Whatever has yet to arrive is `None`.
 
-    No validator and no `__init__` runs, since they would refuse what is not whole.
+    Validators and `__init__` are bypassed where they can be, as they refuse what is not whole.
     """
+    try:
+        return None if data is None else _built(hint, data)
+    except Exception:  # it does not fit, or not yet; only the whole answer is judged
+        return None
+
+
+def _built(hint: Any, data: Any) -> Any:
     origin, arguments = get_origin(hint) or hint, get_args(hint)
-    if (
-        data is None
-        or hint in (Any, object)
-        or hint is type(data)
-        or isinstance(hint, typing.TypeVar)
-    ):
-        return data
+    if hint in (Any, object) or hint is type(data) or isinstance(hint, typing.TypeVar):
+        if isinstance(data, dict | list):
+            return _container(type(data), (), data)
+        return data.removeprefix(OPEN) if isinstance(data, str) else data
     if origin is typing.Annotated or origin in QUALIFIERS:
         return built(arguments[0], data)
     if hasattr(hint, "__supertype__") or hasattr(hint, "__value__"):
@@ -95,14 +103,14 @@ def built(hint: Any, data: Any) -> Any:
         members = sorted(arguments, key=lambda member: -_likeness(member, data))
         if _fields(members[1]) and _likeness(members[0], data) == _likeness(members[1], data):
             return None  # it is too early to tell
+        if isinstance(data, dict) and _fields(members[0]):
+            return built(members[0], data)
         return next((v for v in (built(each, data) for each in members) if v is not None), None)
     if origin in CONTAINERS:
         return _container(CONTAINERS[origin], arguments, data)
     if (fields := _fields(hint)) is not None:
         return _record(origin, fields, data) if isinstance(data, dict) else None
-    with suppress(Exception):  # such as half a date
-        return _leaf(hint)(data)
-    return None
+    return None if isinstance(data, str) and data.startswith(OPEN) else _leaf(hint)(data)
 
 
 def _container(make: Any, arguments: tuple[Any, ...], data: Any) -> Any:
@@ -110,7 +118,8 @@ def _container(make: Any, arguments: tuple[Any, ...], data: Any) -> Any:
         return None
     if isinstance(data, dict):
         key, value = arguments or (str, Any)
-        return {built(key, int(k) if key is int else k): built(value, v) for k, v in data.items()}
+        pairs = ((built(key, k), built(value, v)) for k, v in data.items())
+        return {k: v for k, v in pairs if k is not None}
     is_fixed = make is tuple and arguments and ... not in arguments
     hints = arguments if is_fixed else [arguments[0] if arguments else Any] * len(data)
     items = [built(hint, item) for hint, item in zip(hints, data, strict=False)]
@@ -127,7 +136,11 @@ def _record(cls: Any, fields: dict[str, Field], data: dict[str, Any]) -> Any:
         return cls(**values)
     record = object.__new__(cls)
     names = {each.alias: each.name for each in getattr(cls, "__attrs_attrs__", ())}
-    for name, value in values.items():
+    declared = (
+        [each.name for each in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
+    )
+    unset = [name for name in (*declared, *names.values()) if not hasattr(record, name)]
+    for name, value in (dict.fromkeys(unset) | values).items():
         object.__setattr__(record, names.get(name, name), value)
     return record
 
@@ -136,7 +149,12 @@ def _likeness(hint: Any, data: Any) -> int:
     """How well a member of a union fits some data: by its keys, and by any tag among them."""
     if not isinstance(data, dict) or (fields := _fields(hint)) is None:
         return int(hint is type(data))
-    return sum(key in fields and built(fields[key].hint, data[key]) is not None for key in data)
+    # To build what is nested, here and at each level below, would take exponential time.
+    return sum(
+        isinstance(value, dict | list) or built(fields[key].hint, value) is not None
+        for key, value in data.items()
+        if key in fields
+    )
 
 
 @lru_cache(256)
