@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     import cattrs
 
 T = TypeVar("T")
+MOST_BITS = 128  # of a number, so that sums of them can be written, and be made floats
 ROLES = {cls.role: cls for cls in get_args(Message)}
 ATTACHMENTS = {"image": Image, "file": File}
 DECISIONS = {"approve": Approve, "reject": Reject, "result": Result}
@@ -52,6 +53,8 @@ def _explain(error: BaseException, _: Any) -> str:
 def _expect(value: Any, name: str, *types: type) -> Any:
     if not isinstance(value, types) or (isinstance(value, bool) and bool not in types):
         raise ValueError(f"expected {name}, got {value!r:.40}")
+    if isinstance(value, int) and value.bit_length() > MOST_BITS:
+        raise ValueError(f"expected {name} of at most {MOST_BITS} bits")
     return value
 
 

@@ -118,11 +118,16 @@ def apply(changes: Iterable[Change], state: State) -> None:
         owner: Any = state
         for step in steps:
             owner = owner[step]
+        if isinstance(owner, dict) and not isinstance(last, str):
+            raise TypeError(f"a key is text, not {last!r:.40}")
+        bounded(change.value, MAX_DEPTH - len(change.path))
         if change.action == "set":
             owner[last] = change.value
         elif change.action == "delete":
             del owner[last]
         elif isinstance(whole := owner[last], str):
             owner[last] = whole[: change.start] + change.value + whole[change.end :]
-        else:
+        elif isinstance(whole, list) and isinstance(change.value, list):
             whole[change.start : change.end] = change.value
+        else:
+            raise TypeError("a splice puts text in text, or a list in a list")
