@@ -1,10 +1,12 @@
 """A session's past: what its state and its stage were when each message came."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from copy import deepcopy
 
 from attrs import define
 
-from covo_fsm.errors import UsageError
+from covo_fsm._support.json import json_copy
+from covo_fsm.errors import StoreError, UsageError
 from covo_fsm.messages import Message
 from covo_fsm.sessions.records import (
     HistoryRecord,
@@ -14,6 +16,8 @@ from covo_fsm.sessions.records import (
     StateChangeRecord,
     StateRecord,
 )
+from covo_fsm.sessions.session import UNREADABLE
+from covo_fsm.sessions.state import State, apply
 
 
 @define
@@ -25,24 +29,35 @@ class _Moment:
 
 
 class Timeline:
-    """Made from all of a journal, with what checkpoints have superseded."""
+    """Made from all of a journal, with what checkpoints have superseded. Raises `StoreError`."""
 
     def __init__(self, records: Iterable[Record]) -> None:
         self._moments: list[_Moment] = []
         self._changes: list[Record] = []
         self._final_moves = 0
+        try:
+            self._read(records)
+        except UNREADABLE as error:  # loading a session passes over what is superseded
+            raise StoreError(f"cannot read the session's earlier records: {error}") from None
+
+    def _read(self, records: Iterable[Record]) -> None:
         stage = ""
+        state: State = {}  # only to find a change that does not fit, before a fork copies it
         for record in records:
             match record:
                 case MessageRecord(message, prompt_ids=ids):
                     self._moments.append(_Moment(message, len(self._changes), ids))
                 case HistoryRecord(messages):
                     self._replace(messages)
-                case StateRecord() | StateChangeRecord():
+                case StateRecord(data):
+                    state = json_copy(data)
+                    self._changes.append(record)
+                case StateChangeRecord(changes):
+                    apply(deepcopy(changes), state)
                     self._changes.append(record)
                 case StageRecord(dest, move):
                     self._final_moves += move == "final"
-                    if move == "handoff":
+                    if move == "handoff" and self._moments:
                         self._moments[-1].handed_from = self._final_moves, stage
                     stage = dest
 
