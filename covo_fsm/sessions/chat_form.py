@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from itertools import count
 from typing import Any
 
-from covo_fsm._support.json import parse_bounded
+from covo_fsm._support.json import bounded, parse_bounded
 from covo_fsm.errors import InvalidHistory
 from covo_fsm.messages import (
     AssistantMessage,
@@ -29,7 +29,7 @@ def from_chat_completions(messages: Iterable[Mapping[str, Any]]) -> list[Message
     for place, message in enumerate(messages):
         try:
             reader.read(message)
-        except (LookupError, ValueError, TypeError, AttributeError) as error:
+        except (LookupError, ValueError, TypeError, AttributeError, RecursionError) as error:
             problem = f"it has no {error}" if isinstance(error, KeyError) else error
             raise InvalidHistory(f"message {place} is not in Chat form: {problem}") from None
     return reader.messages
@@ -80,7 +80,7 @@ class _Reader:
         arguments = function.get("arguments") or {}
         try:
             data = parse_bounded(arguments) if isinstance(arguments, str) else arguments
-            call = ToolCall(id, function["name"], {**data})
+            call = ToolCall(id, function["name"], bounded({**data}))
         except (ValueError, TypeError):  # models do write such calls, and were told so
             call = ToolCall(id, function["name"], {}, "expected a JSON object")
         self._open.setdefault(given.get("id"), []).append(call)
