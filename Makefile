@@ -3,7 +3,7 @@ PYTHON ?= python3
 UV := .tools/bin/uv
 BIN := .venv/bin
 PARALLEL := --numprocesses=auto --dist=worksteal
-FUZZERS := fuzz-streams fuzz-traces fuzz-journals
+FUZZERS := fuzz-streams fuzz-traces fuzz-journals fuzz-partial
 FUZZ_SECONDS ?= 600
 export UV_PYTHON_DOWNLOADS := never
 
@@ -39,7 +39,7 @@ test-lowest: | $(UV)
 test-install: | $(UV)
 	tests/install.sh $(UV) $(PYTHON)
 
-# Each takes FUZZ_SECONDS; -j3 runs them side by side. An input that fails is left in .fuzz.
+# Each takes FUZZ_SECONDS; -j4 runs them side by side. An input that fails is left in .fuzz.
 fuzz: $(FUZZERS)
 
 $(FUZZERS): fuzz-%: .venv/.synced .fuzz/.gitignore

@@ -10,12 +10,13 @@ from covo_fsm import Agent, ProviderError, from_json, to_json
 from covo_fsm.testing import check_trace
 from tests.fuzz.mutations import labelled, parsed, unlabelled
 from tests.providers.dialects import DIALECTS, TWO_CALLS, Say
-from tests.providers.mocks import respond
+from tests.providers.mocks import respond, sse
 from tests.support import SHARED, add, record
 
 LONGEST_SEED = 20_000
 SAID = [Say("Grüße 🙂"), TWO_CALLS, TWO_CALLS._replace(calls=TWO_CALLS.calls * 2)]
 SAID += [Say("<think>Hmm.</think> So."), Say('<tool_call>{"name": "add"}</tool_call>')]
+SAID += [TWO_CALLS._replace(text=" <think>a < b</think>\nSo.", thinking=""), Say("<think>Hm</th")]
 SAID += [TWO_CALLS._replace(ending=ending) for ending in ("length", "filter", "refusal")]
 FAILURE = b'{"error": {"message": "no", "type": "api_error", "code": 500, "metadata": {"raw": 1}}}'
 
@@ -64,13 +65,57 @@ ENDINGS = {
 WHOLE_ENDINGS = {"openai-responses": "status", "anthropic": "stop_reason"}
 
 
+def searched(protocol, stream=True):
+    """A reply that has searched the web, and cites a page."""
+    events, whole = DIALECTS[protocol].write(Say("So.", thinking="Hm."))
+    page = {"url": "https://a.test/1", "title": "Å"}
+    note = {"type": "url_citation", **page}
+    match protocol:  # the last event shares its objects with the whole reply
+        case "openai-chat":
+            for message in events[1]["choices"][0]["delta"], whole["choices"][0]["message"]:
+                message["annotations"] = [{"type": "url_citation", "url_citation": page}]
+            events[-1] |= {"citations": [page["url"]], "search_results": [page]}
+        case "openai-responses":
+            whole["output"][-1]["content"][0]["annotations"] = [note]
+            search = {"type": "web_search_call", "id": "s", "action": {"type": "search"}}
+            whole["output"].append(search)
+            events[-1:-1] = [
+                {"type": "response.output_text.annotation.added", "annotation": note},
+                {"type": "response.output_item.done", "output_index": 2, "item": search},
+            ]
+        case "anthropic":
+            source = note | {"type": "web_search_result_location"}
+            whole["content"][-1]["citations"] = [source]
+            events.insert(
+                -3, events[-4] | {"delta": {"type": "citations_delta", "citation": source}}
+            )
+            for block in (
+                {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {"q": "x"}},
+                {"type": "web_search_tool_result", "tool_use_id": "s", "content": [page]},
+            ):
+                start = {"type": "content_block_start", "index": len(whole["content"])}
+                events.insert(-2, start | {"content_block": block})
+                whole["content"].append(block)
+            for usage in events[-2]["usage"], whole["usage"]:
+                usage["server_tool_use"] = {"web_search_requests": 1}
+        case "gemini":
+            chunks = [{"web": {"uri": page["url"], "title": page["title"]}}]
+            for last in events[-1], whole:
+                last["candidates"][0] |= {
+                    "groundingMetadata": {"webSearchQueries": ["x"], "groundingChunks": chunks},
+                    "citationMetadata": {"citations": [{"uri": "http://b.test/"}]},
+                }
+    return sse(*events) + DIALECTS[protocol].terminator if stream else json.dumps(whole).encode()
+
+
 async def seeds():
     """Written replies, and the recordings if they are there. A label is a protocol and a status."""
     for name, dialect in DIALECTS.items():
         yield labelled(f"{name} 500", FAILURE)
         yield labelled(f"{name} 200", b"data: %b\n\n" % FAILURE)
-        for say in SAID:
-            for stream in (True, False):
+        for stream in (True, False):
+            yield labelled(f"{name} 200", searched(name, stream))
+            for say in SAID:
                 yield labelled(f"{name} 200", dialect.body(say._replace(piece_size=9), stream))
         for path in sorted(SHARED.glob(f"wire/{name}/*.json")):
             case = json.loads(path.read_bytes())

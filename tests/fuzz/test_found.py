@@ -1,6 +1,9 @@
 """Each kind of fault that the fuzzers' checks have shown, in its smallest form."""
 
+import datetime
 import json
+from decimal import Decimal
+from typing import Any
 
 import pytest
 
@@ -9,6 +12,7 @@ from covo_fsm import (
     AssistantMessage,
     InvalidFormat,
     InvalidHistory,
+    StoreError,
     UsageError,
     UserMessage,
     from_json,
@@ -16,7 +20,7 @@ from covo_fsm import (
 )
 from covo_fsm.messages import Native
 from covo_fsm.testing import ScriptedProvider
-from tests.fuzz import journals, streams
+from tests.fuzz import journals, partial, streams
 from tests.fuzz.mutations import labelled
 from tests.providers.dialects import DIALECTS, SIGNATURE, TWO_CALLS, Say
 from tests.providers.mocks import delta, sse, streamed
@@ -138,3 +142,111 @@ async def test_damaged_native_data_fails_by_name_before_any_request(protocol):
     with pytest.raises(InvalidHistory, match="native data"):
         await Agent(model).run("and?", history=history)
     assert not mock.requests
+
+
+def line(kind, data):
+    version = 1 if kind in ("message", "history", "state") else 2
+    return json.dumps({"v": version, "kind": kind, "data": data}, separators=(",", ":")).encode()
+
+
+HI = {"role": "user", "content": "hi"}
+
+
+async def journal_outcome(*lines):
+    return await journals.check(labelled("gemini", b"\n".join([line("message", HI), *lines])))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"action": "set", "path": [1], "value": 2},
+        {"action": "set", "path": ["a", 0], "value": json.loads(nested(99))},
+        {"action": "splice", "path": ["a"], "value": "text"},
+    ],
+)
+async def test_a_change_must_leave_state_that_can_be_stored_again(change):
+    state = line("state", {"a": [1]})
+    assert await journal_outcome(state, line("state_change", [change])) == "StoreError"
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        line("usage", [{"model": "m", "usage": {"input_tokens": int("9" * 4300)}}] * 2),
+        line("usage", [{"model": "m", "dollars": 10**400}]),
+        line("limits", [{"model": "m", "found_at": 10**400}]),
+    ],
+    ids=["tokens", "dollars", "place"],
+)
+async def test_a_stored_number_too_great_to_reckon_with_is_refused(record):
+    assert await journal_outcome(record) == "StoreError"
+
+
+@pytest.mark.parametrize(
+    "damaged",
+    [b'{"v":', nested(3000).encode(), line("state_change", [{"action": "delete", "path": ["a"]}])],
+    ids=["cut", "deep", "misfit"],
+)
+async def test_damage_before_a_checkpoint_stops_only_a_fork_or_a_rewind(damaged):
+    journal = await (agent := Agent(ScriptedProvider(["ok"]))).store.open("s")
+    await journal.append([damaged])
+    await journal.append([line("history", [HI])], checkpoint=True)
+    await journal.close()
+    with pytest.raises(StoreError, match="earlier records"):
+        await agent.fork("s", "other")
+    with pytest.raises(StoreError, match="earlier records"):
+        await agent.rewind("s", before=0)
+    assert await agent.sessions() == ["s"]
+    assert (await agent.continue_run("s")).output == "ok"
+
+
+async def test_a_handoff_before_any_message_does_not_stop_a_fork():
+    journal = await (agent := Agent(ScriptedProvider([]))).store.open("s")
+    await journal.append(
+        [b'{"v":2,"kind":"stage","data":"a","move":"handoff"}', line("message", HI)]
+    )
+    await journal.close()
+    await agent.fork("s", "other")
+    assert await agent.history("other") == [UserMessage("hi")]
+
+
+@pytest.mark.parametrize("depth", [101, 600])
+async def test_arguments_in_chat_form_that_are_nested_too_deep_are_malformed(depth):
+    call = {"name": "add", "arguments": {"a": json.loads(nested(depth))}}
+    agent = Agent(ScriptedProvider([]))
+    await agent.create_session("s", messages=[{"role": "assistant", "function_call": call}])
+    assert (await agent.history("s"))[0].tool_calls[0].malformed
+
+
+@pytest.mark.parametrize(
+    ("output_type", "text", "expected"),
+    [
+        (partial.Dog, '{"kind": "dog", "age": 1}', "completed"),
+        (dict[int, int], '{"a": 1}', "InvalidOutput"),
+        (set[Any], "[[1]]", "InvalidOutput"),
+    ],
+)
+async def test_a_partial_value_that_cannot_be_built_is_passed_over(output_type, text, expected):
+    assert await partial.read(output_type, text) == expected
+
+
+@pytest.mark.parametrize(
+    ("item", "text"),
+    [
+        (int, "717710"),
+        (Decimal, "12.75"),
+        (datetime.datetime, "2030-01-07T10:00:00.25Z"),
+        (partial.Size, "xl"),
+    ],
+)
+async def test_half_of_a_string_is_no_number_date_or_choice(item, text):
+    assert await partial.read(list[item], f'["{text}"]') == "completed"
+
+
+async def test_partial_values_differ_and_have_the_fields_that_init_would_set():
+    assert await partial.read(partial.Trip, partial.TRIP) == "completed"
+
+
+async def test_unions_within_unions_do_not_take_exponential_time():
+    text = '{"name": "a", "children": [' * 30 + "]}" * 30
+    assert await partial.read(partial.Tree, [text]) == "completed"

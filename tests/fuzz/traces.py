@@ -9,16 +9,18 @@ from covo_fsm import Agent, Approve, CovoError, InvalidFormat, from_json, public
 from covo_fsm.machine.event_json import PRIVATE_FIELDS
 from covo_fsm.machine.follow import TraceViolation, follow, read_trace
 from tests.fuzz.mutations import labelled, unlabelled
+from tests.fuzz.streams import searched
 from tests.properties.grammar import judge
 from tests.providers.dialects import DIALECTS, TWO_CALLS
 from tests.support import ROOT, add, record
 
 
 async def seeds():
-    """The fixture, and in each protocol a run that pauses and the one that resumes it."""
-    yield labelled("trace", (ROOT / "tests/fixtures/events-v1.jsonl").read_bytes())
-    for dialect in DIALECTS.values():
-        _, model = dialect.serving(TWO_CALLS._replace(piece_size=99), "ok")
+    """The fixtures, and in each protocol a run that pauses and the one that resumes it."""
+    for path in sorted(ROOT.glob("tests/fixtures/events-*.jsonl")):
+        yield labelled("trace", path.read_bytes())
+    for name, dialect in DIALECTS.items():
+        _, model = dialect.serving(TWO_CALLS._replace(piece_size=99), searched(name))
         agent = Agent(model, tools=[tool(needs_approval=True)(add)])
         events = record(agent)
         paused = await agent.run("hi", session_id="s")
