@@ -10,7 +10,7 @@ from typing import Any, get_args, get_origin
 from covo_fsm.machine.events import AgentEvent, MessageStart, MessageUpdate
 from covo_fsm.tools.fields import Field, fields_of, is_record, pydantic_name
 from covo_fsm.tools.hints import CONTAINERS, QUALIFIERS, Shapes
-from covo_fsm.tools.output import WRAPPER, OutputShape
+from covo_fsm.tools.output import FENCE, LANGUAGE, WRAPPER, OutputShape
 from covo_fsm.tools.validation import Validator
 
 # The whole text is read again only once it has grown by this share, which keeps the time linear.
@@ -56,10 +56,12 @@ class PartialOutput:
     def _data_in(self, text: str, shape: OutputShape) -> Any:
         import jiter
 
-        inside = text if text.lstrip().startswith(("{", "[")) else text.partition("```")[2]
-        start = min((place for place in map(inside.find, "{[") if place >= 0), default=len(inside))
+        if not text.lstrip().startswith(("{", "[")):
+            text = LANGUAGE.sub("", text.partition(FENCE)[2].lstrip("`"), count=1)
+        if not (text := text.lstrip()).startswith(("{", "[")):
+            return None
         try:
-            json = _with_safe_end(inside[start:]).encode(errors="replace")
+            json = _with_safe_end(text).encode(errors="replace")
             data = jiter.from_json(json, partial_mode="trailing-strings")
         except ValueError:
             return None

@@ -127,9 +127,11 @@ async def read(output_type, pieces):
         return type(error).__name__
     assert values.pop() == whole, "the output depends on how it is read"
     assert all(one != other for one, other in pairwise(values)), "it has not grown"
-    # Only later text can show that a key was no wrapper, or that a bracket began prose.
+    # Only later text can show that a key was no wrapper, or that a fence was the answer.
     text = "".join(pieces).lstrip()
-    misleads = (isinstance(whole, dict) and "value" in whole) or (text[0] in "{[" and "```" in text)
+    misleads = (isinstance(whole, dict) and "value" in whole) or (
+        text[0] in '{["' and "```" in text
+    )
     for value in () if misleads else values:
         assert _is_start(value, whole), f"{value!r:.300} is not the start of {whole!r:.300}"
     return "completed"

@@ -243,6 +243,11 @@ async def test_half_of_a_string_is_no_number_date_or_choice(item, text):
     assert await partial.read(list[item], f'["{text}"]') == "completed"
 
 
+@pytest.mark.parametrize("text", ["```json\n12.5\n```\nSee [1].", '```\n"See [1]."\n```'])
+async def test_a_bracket_in_prose_or_in_a_string_is_no_partial_value(text):
+    assert await partial.read(Any, text) == "completed"
+
+
 async def test_partial_values_differ_and_have_the_fields_that_init_would_set():
     assert await partial.read(partial.Trip, partial.TRIP) == "completed"
 
