@@ -69,16 +69,20 @@ class Spend:
 
         if (usage := self.estimate or self.usage) == NO_USAGE and not usage.web_searches:
             return None  # its server does not count
-        counts = genai_prices.Usage(
-            input_tokens=max(usage.input_tokens, usage.cached_tokens + usage.cache_write_tokens),
-            cache_read_tokens=usage.cached_tokens,
-            cache_write_tokens=usage.cache_write_tokens,
-            output_tokens=usage.output_tokens,
-            web_searches=usage.web_searches,
-        )
+        given = max(usage.input_tokens, usage.cached_tokens + usage.cache_write_tokens)
+        try:
+            when = datetime.fromtimestamp(self.at, UTC)
+            counts = genai_prices.Usage(
+                input_tokens=given,
+                cache_read_tokens=usage.cached_tokens,
+                cache_write_tokens=usage.cache_write_tokens,
+                output_tokens=usage.output_tokens,
+                web_searches=usage.web_searches,
+            )
+        except (ValueError, OverflowError, OSError):  # a count or a time that cannot be
+            return None
         sellers: list[dict[str, Any]] = [{"provider_api_url": f"https://{self.host}/v1"}]
         sellers.append({"provider_id": PRICE_LISTS.get(self.vendor, self.vendor) or None})
-        when = datetime.fromtimestamp(self.at, UTC)
         for seller in sellers[not self.host :]:
             with suppress(LookupError):
                 priced = genai_prices.calc_price(

@@ -101,7 +101,7 @@ class Case:
             return False
         if callable(rule.same) and key == key_of(None):  # the function has found nothing
             return False
-        if rule.where is None or "result" not in earlier:
+        if rule.where is None or earlier.keys() != {"name", "arguments", "result"}:
             return rule.where is None
         return await holds(rule.where, call, Call(**json_copy(earlier)))
 

@@ -99,6 +99,10 @@ class Session:
                 problem = "it is nested too deep" if type(error) is RecursionError else error
                 where = f"record {number} of session {self.id!r}"
                 raise StoreError(f"cannot read {where}: {problem}") from None
+        places = range(len(self.history.messages))
+        for model, limits in list(self.limits.items()):  # what is dropped can be found again
+            if not all(place in places for place in limits.stripped + limits.withheld):
+                del self.limits[model]
         self._stored = dumps(self.state), *self._inbox_and_limits()
         self._spent_stored = len(self.spent)
 
@@ -144,7 +148,7 @@ class Session:
             case LimitsRecord(limits):
                 self.limits = {each.model: each for each in limits}
             case StageRecord(stage):
-                self.stage = stage
+                self.stage = stage or None
             case MemoryRecord(news):
                 for rule, values in news.items():
                     self._remember(rule, values)

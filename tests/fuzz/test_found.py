@@ -255,3 +255,18 @@ async def test_partial_values_differ_and_have_the_fields_that_init_would_set():
 async def test_unions_within_unions_do_not_take_exponential_time():
     text = '{"name": "a", "children": [' * 30 + "]}" * 30
     assert await partial.read(partial.Tree, [text]) == "completed"
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        line("limits", [{"model": "m", "found_at": 1, "stripped": [9]}]),
+        line("memory", {"only(charge, after=send, where)": {"": {"name": "send", "result": ""}}}),
+        line("stage", ""),
+        line("usage", [{"model": "m", "usage": {"output_tokens": -1}}]),
+        line("usage", [{"model": "m", "usage": {"output_tokens": 1}, "at": 2**63}]),
+    ],
+    ids=["place", "memory", "stage", "tokens", "time"],
+)
+async def test_a_session_goes_on_past_a_note_that_makes_no_sense(record):
+    assert await journal_outcome(record) == "completed"
