@@ -68,21 +68,6 @@ async def test_a_real_run_becomes_nested_rows():
     assert [step["span"] for step in steps if step["type"] == "history_append"] == [1, 3, 4, 6]
 
 
-async def test_without_the_prices_extra_a_page_has_tokens_and_no_cost(monkeypatch):
-    async def research() -> None:
-        """Ask another model."""
-        get_tracer().record_llm("openai:gpt-5", usage=e.Usage(900, 400))
-
-    agent = Agent(ScriptedProvider([call("research"), "Done"]), tools=[research])
-    events = record(agent)
-    await agent.run("Go")
-    with_prices = data_of(render_page(events))
-    monkeypatch.setitem(sys.modules, "genai_prices", None)
-    data = data_of(render_page(events))
-    assert with_prices["cost"] and not data["cost"]
-    assert data["tokens"] == with_prices["tokens"]
-
-
 async def test_calls_recorded_outside_the_loop_are_model_and_tool_rows():
     async def research() -> None:
         """Ask another model."""
@@ -237,6 +222,18 @@ async def session(db):
         span["notes"] = dict(data["notes"][n][:2] for n in span["notes"])
         named.setdefault(span["name"], []).append(span)
     return data, named
+
+
+async def test_without_the_prices_extra_a_page_has_tokens_and_no_cost(db, monkeypatch):
+    model = ScriptedProvider([["Hello", e.Usage(900, 400)]])
+    model.name, model.vendor = "gpt-5", "openai"
+    agent = Agent(model)
+    agent.subscribe(db.tracer)
+    await agent.run("Hi", session_id="s")
+    assert data_of(render_page(db.session()))["cost"] == "$0.0051"
+    monkeypatch.setitem(sys.modules, "genai_prices", None)
+    data = data_of(render_page(db.session()))
+    assert (data["cost"], data["tokens"]) == ("", {"input": 900, "output": 400})
 
 
 def test_a_session_shows_who_decided_what_and_why_it_waited(session):
