@@ -26,6 +26,8 @@ from covo_fsm.rules.selection import Call, Selection, as_verdict
 from covo_fsm.rules.values import as_read
 from covo_fsm.tools.definition import Tool
 
+EMPTY_RESULTS = ("null", "0", "0.0", "", "[]", "{}")
+
 
 @frozen
 class Violation:
@@ -54,6 +56,7 @@ class Sighting:
     id: str
     call: Call
     values: dict[str, Any]  # what the function gets, where that is known
+    is_check: bool
     approved: bool
     started: int
     ended: int = 0
@@ -69,7 +72,9 @@ class Sighting:
                 data, parsed = tool.parse(tool.defaults | arguments)
                 values = {key: parsed.get(tool.keyword_of(key), data[key]) for key in data}
                 arguments = as_read(tool, data, parsed)
-        return cls(id, Call(name, json_copy(arguments)), values, *rest)
+        return cls(
+            id, Call(name, json_copy(arguments)), values, bool(tool and tool.is_check), *rest
+        )
 
 
 class Observer:
@@ -111,6 +116,8 @@ class Observer:
         seen = self._in_doubt.get(key)
         if seen is None or (outcome == "nothing" and seen.ended):  # its first start still counts
             return
+        if outcome == "returned" and seen.is_check and result in EMPTY_RESULTS:
+            outcome = "false"
         seen.outcome, seen.ended = outcome, next(self._clock)
         if outcome != "unknown":
             del self._in_doubt[key]

@@ -1,11 +1,15 @@
 """Which of the four outcomes a call had. Doubt counts against the model."""
 
+from types import NoneType
 from typing import Any
 
 from covo_fsm.errors import Deny, OutcomeUnknown, ToolError
 from covo_fsm.hooks.contexts import ToolContext
 from covo_fsm.rules.case import Outcome
+from covo_fsm.tools.definition import Tool
 from covo_fsm.tools.execution import Execution
+
+MAY_BE_EMPTY = (NoneType, int, float, str, list, tuple, set, dict)
 
 
 def outcome_of(
@@ -13,18 +17,20 @@ def outcome_of(
     execution: Execution | None,
     has_run_before: bool,
     is_refused: bool = False,
+    tool: Tool | None = None,
 ) -> Outcome:
     """The outcome of a call that has ended. What the function did counts, whatever middleware says.
 
     Args:
         has_run_before: Whether an earlier run may have begun this call.
         is_refused: Whether a rule refused the arguments that middleware left.
+        tool: Its tool, which says how to read its value.
     """
     attempts = execution.attempts if execution else []
     is_answered = context.status == "completed" and not is_refused
     if is_answered and (not attempts or attempts[-1].is_complete):  # middleware may stand in
         values = [context.result, *(attempt.value for attempt in attempts[-1:])]
-        return "false" if any(map(_is_false, values)) else "returned"
+        return "false" if any(_is_false(value, tool) for value in values) else "returned"
     if has_run_before or len(attempts) > 1 or context.call_id in context._host.with_effects:
         return "unknown"
     if not attempts:
@@ -34,5 +40,8 @@ def outcome_of(
     return "nothing" if declined else "unknown"
 
 
-def _is_false(value: object) -> bool:
-    return type(value).__name__ in ("bool", "bool_") and not value  # NumPy has one of its own
+def _is_false(value: object, tool: Tool | None) -> bool:
+    if type(value).__name__ in ("bool", "bool_"):  # NumPy has one of its own
+        return not value
+    # `user and user.code == code` gives `None` for a stranger.
+    return isinstance(value, MAY_BE_EMPTY) and not value and tool is not None and tool.is_check

@@ -174,7 +174,9 @@ class Passage:
 
     def outcome(self) -> Outcome:
         """What came of the call, which has ended."""
-        return outcome_of(self.context, self._execution, self._has_run_before, self._is_refused)
+        context, execution = self.context, self._execution
+        tool = execution.tool if execution else self._governor.config.tools.get(context.name)
+        return outcome_of(context, execution, self._has_run_before, self._is_refused, tool)
 
     async def conclude(self, text: str, outcome: Outcome) -> None:
         """Work out what the rules are to remember. Raises what one of their functions does."""

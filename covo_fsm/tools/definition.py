@@ -4,8 +4,20 @@ import copy
 import re
 import sys
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from functools import partial
-from typing import Any, Concatenate, Generic, Protocol, Self, TypedDict, Unpack, overload
+from functools import cached_property, partial
+from typing import (
+    Annotated,
+    Any,
+    Concatenate,
+    Generic,
+    Protocol,
+    Self,
+    TypedDict,
+    Unpack,
+    get_args,
+    get_origin,
+    overload,
+)
 
 from attrs import field, frozen
 from typing_extensions import ParamSpec, TypeVar
@@ -166,6 +178,14 @@ class Tool(Generic[P, R]):
 
     def __repr__(self) -> str:
         return f"Tool({self.name!r})"
+
+    @cached_property
+    def is_check(self) -> bool:
+        """Whether it is declared to return a `bool`. Then `None`, 0 and "" count as `False` too."""
+        hint = Signature(self.func, {}).return_hint()
+        while get_origin(hint) is Annotated:
+            hint = get_args(hint)[0]
+        return hint in (bool, bool | None)
 
     def is_same_as(self, other: "Tool") -> bool:
         """Whether both are made alike of one function, as two lookups of a method's tool are."""

@@ -16,6 +16,7 @@ from covo_fsm import (
     ApprovalRequired,
     Approve,
     Deny,
+    Flow,
     MaxTurnsExceeded,
     OutcomeUnknown,
     ReplyRejected,
@@ -27,8 +28,8 @@ from covo_fsm import (
     tool,
 )
 from covo_fsm.policies import RetryMiddleware
-from covo_fsm.rules import always, at_most, matching, never, only
-from covo_fsm.testing import call, check_trace
+from covo_fsm.rules import always, at_most, audit, matching, never, only
+from covo_fsm.testing import ScriptedProvider, call, check_trace
 from tests.flows.support import calls, noting, replying, shop, skips
 
 
@@ -463,3 +464,27 @@ async def test_what_is_no_yes_does_not_meet_only():
         await shop(rules=[only("pay", after="verify", where=lambda *_: Deny())]).play(
             calls("verify pay")
         )
+
+
+@pytest.mark.parametrize("value", [None, 0, "", [], {}, "yes"], ids=repr)
+@pytest.mark.parametrize("hint", [bool, bool | None, Annotated[bool, "a check"], object])
+async def test_an_empty_value_from_a_check_is_false(hint, value):
+    def verify():
+        return value
+
+    def pay():
+        return "Paid."
+
+    verify.__annotations__ = {"return": hint}
+    rule, script = only(pay, after=verify), [call("verify"), call("pay"), "Done."]
+    has_passed = bool(value) or hint is object
+    flow = Flow()
+    flow.stage("identify")
+    flow.stage("serve")
+    flow.edge("identify", "serve", on=verify, unknown="stay")
+    agent = Agent(ScriptedProvider(script), flow=flow, tools=[pay], rules=[rule])
+    result = await agent.run("Go.")
+    assert (result.messages[-2].text == "Paid.") is has_passed
+    assert result.stage == ("serve" if has_passed else "identify")
+    unguarded = await Agent(ScriptedProvider(script), tools=[verify, pay]).run("Go.")
+    assert len(audit([rule], unguarded.messages)) == (not has_passed)
