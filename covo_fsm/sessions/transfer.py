@@ -4,6 +4,7 @@ from codecs import BOM_UTF8
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from covo_fsm._support.json import loads
 from covo_fsm.errors import InvalidFormat, InvalidHistory, SessionNotFound, StoreError, UsageError
 from covo_fsm.messages import Message
 from covo_fsm.sessions.chat_form import from_chat_completions
@@ -13,6 +14,7 @@ from covo_fsm.sessions.store import Store
 from covo_fsm.sessions.writes import one_write
 
 SessionData = str | bytes | Iterable[Record | str | bytes]
+LINES = "lines"  # in an export's first record. Any start of a journal would pass for a session.
 
 
 async def export_session(store: Store, session_id: str) -> str:
@@ -24,8 +26,9 @@ async def export_session(store: Store, session_id: str) -> str:
     check_session_id(session_id)
     if not (lines := await store.read(session_id)):
         raise SessionNotFound(f"there is no session {session_id!r}")
-    records = Session.of(lines, session_id).records()
-    return "".join(f"{encode(record).decode()}\n" for record in records)
+    first, *rest = (encode(record).decode() for record in Session.of(lines, session_id).records())
+    counted = f'{{"{LINES}":{1 + len(rest)},{first.removeprefix("{")}'
+    return "".join(f"{line}\n" for line in (counted, *rest))
 
 
 async def import_session(store: Store, session_id: str, data: SessionData) -> None:
@@ -41,14 +44,20 @@ async def import_session(store: Store, session_id: str, data: SessionData) -> No
         UsageError: The store has a session with this id.
     """
     check_session_id(session_id)
+    if not isinstance(data, Iterable):
+        raise InvalidFormat(f"expected an export's text, or records, not {type(data).__name__}")
     items = [data] if isinstance(data, str | bytes) else data
     lines = [line for item in items for line in _as_bytes(item).split(b"\n") if line.strip()]
     if not lines:
         raise InvalidFormat("there are no records to import")
+    if not lines[0].lstrip().startswith(b"{"):
+        raise InvalidFormat(f"expected records as JSON Lines, not {lines[0]!r:.40}")
     try:
         session = Session.of(lines, session_id)
     except StoreError as error:
         raise InvalidFormat(str(error)) from None
+    if (due := loads(lines[0]).get(LINES, len(lines))) != len(lines):
+        raise InvalidFormat(f"the export had {due!r:.20} lines, and this copy has {len(lines)}")
     await write_new(store, session_id, session.records())
 
 

@@ -1,6 +1,7 @@
 """Exporting and importing sessions, and state that is stored by its changes."""
 
 import json
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -99,3 +100,19 @@ async def test_an_export_is_taken_as_bytes_or_by_lines(form):
     assert await agent.history("t") == [UserMessage("Hi.")]
     with pytest.raises(InvalidFormat, match="not int"):
         await agent.import_session("u", [1])
+
+
+async def test_an_export_that_lost_or_gained_lines_is_refused(ledger):
+    agent = shop(MemoryStore(), ledger, "send:a refund:b")
+    await agent.run("Go.", session_id="s")
+    lines = (await agent.export_session("s")).splitlines()
+    for changed in (*(lines[:end] for end in range(1, len(lines))), lines * 2):
+        with pytest.raises(InvalidFormat, match=f"had {len(lines)} lines.* has {len(changed)}"):
+            await agent.import_session("t", changed)
+    assert len(lines) > 2 and await agent.sessions() == ["s"]
+
+
+@pytest.mark.parametrize(("name", "said"), [(Path("s.jsonl"), "text"), ("s.jsonl", "JSON Lines")])
+async def test_the_name_of_a_file_is_no_export(name, said):
+    with pytest.raises(InvalidFormat, match=said):
+        await Agent(ScriptedProvider([])).import_session("s", name)
