@@ -7,10 +7,13 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any, get_args, get_origin
 
+from covo_fsm._support.json import WrittenFloat
+from covo_fsm._support.schema import Schema, map_leaves
 from covo_fsm.machine.events import AgentEvent, MessageStart, MessageUpdate
 from covo_fsm.tools.fields import Field, fields_of, is_record, pydantic_name
 from covo_fsm.tools.hints import CONTAINERS, QUALIFIERS, Shapes
 from covo_fsm.tools.output import FENCE, LANGUAGE, WRAPPER, OutputShape
+from covo_fsm.tools.reading import FRACTION_OR_EXPONENT, read_number
 from covo_fsm.tools.validation import Validator
 
 # The whole text is read again only once it has grown by this share, which keeps the time linear.
@@ -62,12 +65,20 @@ class PartialOutput:
             return None
         try:
             json = _with_safe_end(text).encode(errors="replace")
-            data = jiter.from_json(json, partial_mode="trailing-strings")
+            data = jiter.from_json(
+                json, partial_mode="trailing-strings", float_mode="lossless-float"
+            )
         except ValueError:
             return None
-        if shape.is_wrapped and isinstance(data, dict) and data.keys() <= {WRAPPER}:
-            return data.get(WRAPPER)
-        return data
+        if shape.is_wrapped and not (isinstance(data, dict) and data.keys() <= {WRAPPER}):
+            data = {WRAPPER: data}
+        if FRACTION_OR_EXPONENT.search(text):
+            data = map_leaves(data, shape.spec.schema, jiter.LosslessFloat, _number)
+        return data.get(WRAPPER) if shape.is_wrapped else data
+
+
+def _number(written: object, rules: list[Schema]) -> Any:
+    return read_number(WrittenFloat(str(written)), rules)
 
 
 def _with_safe_end(json: str) -> str:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
-from decimal import Decimal
+from decimal import Decimal, InvalidOperation
 from typing import Any
 
 import msgspec
@@ -84,12 +84,14 @@ def keep_digits(data: Any, schema: Schema) -> Any:
     """Data from `read_json` as plain JSON data.
 
     A float keeps neither 20 digits nor a last zero. So where the schema wants a `Decimal` or a
-    string, such a number becomes text, which stays the same however it is stored.
+    string, such a number becomes text, which stays the same however it is stored. Where it wants
+    an integer, a whole number becomes one.
     """
-    return map_leaves(data, schema, WrittenFloat, _number)
+    return map_leaves(data, schema, WrittenFloat, read_number)
 
 
-def _number(written: WrittenFloat, rules: list[Schema]) -> float | str:
+def read_number(written: WrittenFloat, rules: list[Schema]) -> int | float | str:
+    """One number for `keep_digits`, in a place where these schemas may apply."""
     number, digits = float(written), written.text
     if any(rule.get("pattern") == DECIMAL_PATTERN for rule in rules):
         if repr(number) == digits and not digits.endswith("0"):
@@ -98,4 +100,17 @@ def _number(written: WrittenFloat, rules: list[Schema]) -> float | str:
         return format(Decimal(digits), "f") if abs(float(exponent)) <= MOST_ZEROS else digits
     named = [rule["type"] for rule in rules if "type" in rule]
     types = {str(name) for names in named for name in ([names] if type(names) is str else names)}
-    return digits if "string" in types and types.isdisjoint({"number", "integer"}) else number
+    if "number" in types:
+        return number
+    if "integer" in types:
+        return _whole(digits) if number.is_integer() else number
+    return digits if "string" in types else number
+
+
+def _whole(digits: str) -> int | str:
+    """As a float, 1e23 is another whole number, and 1.00000000000000001 becomes one."""
+    try:
+        exact = Decimal(digits)
+    except InvalidOperation:  # its exponent is beyond all use
+        return digits
+    return int(exact) if exact == int(exact) else digits

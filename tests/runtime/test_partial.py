@@ -3,7 +3,8 @@
 import datetime
 import json
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypedDict
+from decimal import Decimal
+from typing import Any, Literal, NamedTuple, TypedDict
 
 import attrs
 import jiter
@@ -143,3 +144,15 @@ async def test_the_work_is_linear(monkeypatch):
     text = json.dumps([{"city": "Oslo", "nights": 1}] * 3000)
     assert len((await partials(list[Stop], text))[-1]) == 3000
     assert sum(read) < 45 * len(text)
+
+
+@pytest.mark.parametrize("written", ["19.90", "12345678901234567.89"])
+@pytest.mark.parametrize("text", ['{"value": [%s, 1]}', "[%s, 1]"])
+async def test_a_decimal_keeps_its_digits(text, written):
+    values = await partials(list[Decimal], by_letter(text % written))
+    assert {str(each[0]) for each in values if each} == {written}
+
+
+async def test_a_float_is_a_float_under_any_key():
+    text = '{"value": {"a": [1.5, {"b": 2e3}]}}'
+    assert (await partials(dict[str, Any], by_letter(text)))[-1] == {"a": [1.5, {"b": 2000.0}]}

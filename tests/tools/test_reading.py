@@ -294,3 +294,19 @@ def test_a_pattern_may_be_ecmascripts_or_pythons(pattern, good, bad):
 def test_a_pattern_that_could_not_be_enforced_is_refused_at_once():
     with pytest.raises(UsageError, match="unevaluatedProperties"):
         raw(patternProperties={r"\p{L}": {}}, unevaluatedProperties=False)
+
+
+@pytest.mark.parametrize(
+    ("written_as", "meant"),
+    [("9007199254740993.0", 2**53 + 1), ("1e23", 10**23), ("5.0", 5), ("0e999999999", 0)],
+)
+async def test_a_whole_number_with_a_point_keeps_its_digits(written_as, meant):
+    agent = Agent(ScriptedProvider([f'{{"value": {written_as}}}']), output_type=int)
+    assert (await agent.run("Count.")).output == meant
+
+
+@pytest.mark.parametrize("written_as", ["1.00000000000000001", "1e-999", "1e-99999999999999999999"])
+async def test_a_fraction_that_a_float_would_round_is_no_whole_number(written_as):
+    model = ScriptedProvider([f'{{"value": {written_as}}}'])
+    with pytest.raises(InvalidOutput):
+        await Agent(model, output_type=int, max_corrections=0).run("Count.")
