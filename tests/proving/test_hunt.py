@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import sys
 import uuid
 from dataclasses import dataclass
 from typing import Annotated, Literal
@@ -450,3 +451,15 @@ def test_a_limit_beyond_the_turns_of_one_run_is_exceeded():
 def test_what_could_not_fail_is_refused(options, why):
     with pytest.raises(UsageError, match=why):
         check_agent(pinging, **options)
+
+
+def test_without_the_testing_extra_no_real_tool_runs(monkeypatch):
+    ran = []
+
+    def refund() -> None:
+        ran.append("refund")
+
+    monkeypatch.setitem(sys.modules, "hypothesis", None)
+    with pytest.raises(ImportError, match="testing"):
+        hunted(lambda: Agent("openai:gpt-5", tools=[refund]), [at_most(1, refund)])
+    assert ran == []

@@ -4,10 +4,12 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 from attrs import evolve, fields_dict
 
+from covo_fsm._support.extras import needs
 from covo_fsm._support.log import log
 from covo_fsm.agent import Agent
 from covo_fsm.errors import UsageError
@@ -50,6 +52,8 @@ def hunt(
             if (game := play(checked(scenario))).violations:
                 raise AssertionError(_told(game, factory, options))
             return
+        with needs("testing"):  # now, and not once real tools have run
+            import_module("hypothesis")
         values = Values(
             setup.arguments, [setup.deps, *_deciders(agent, properties)], setup.run_tools
         )

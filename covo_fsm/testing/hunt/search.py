@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import chain, zip_longest
 
-from covo_fsm._support.extras import needs
 from covo_fsm.errors import UsageError
 from covo_fsm.flows import Flow
 from covo_fsm.messages import ToolCall
@@ -189,9 +188,8 @@ class Search:
 
     def _random_stories(self) -> Iterator[Story]:
         """Hypothesis draws a way that has been found, and what follows it."""
-        with needs("testing"):
-            import hypothesis
-            from hypothesis import strategies as st
+        import hypothesis
+        from hypothesis import strategies as st
 
         named = [name for rule in self._properties for name in rule.tool_names]
         of_tools = [
