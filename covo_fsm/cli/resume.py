@@ -13,6 +13,7 @@ from covo_fsm.cli.run import add_format, print_run
 from covo_fsm.cli.tree import waiting
 from covo_fsm.errors import InvalidArguments, UsageError
 from covo_fsm.result import Approve, Decision, Reject, Result
+from covo_fsm.stores import MemoryStore
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +37,10 @@ def main(options: argparse.Namespace) -> int:
         agent = load_agent(options.agent)
         session = agent.session_sync(options.session)
     if not session.messages:
-        raise UsageError(f"the store of {options.agent} has no session {options.session!r:.80}")
+        missing = f"the store of {options.agent} has no session {options.session!r:.80}"
+        if isinstance(agent.store, MemoryStore):
+            missing += ": a MemoryStore ends with its process, so give the agent a SQLiteStore"
+        raise UsageError(missing)
     if not decisions:
         for call in session.pending:
             print(printable(f"{waiting(call)} ({call.reason})"))
