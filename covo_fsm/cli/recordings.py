@@ -10,6 +10,14 @@ from covo_fsm.machine.follow import read_trace
 SQLITE = b"SQLite format 3\0"
 
 
+def is_database(file: str) -> bool:
+    """Whether a file is SQLite's. A pipe is not looked into, as it can be read only once."""
+    if not Path(file).is_file():
+        return False
+    with open(file, "rb") as start:
+        return start.read(len(SQLITE)) == SQLITE
+
+
 class Recording:
     """Iterate for each event with its line, or in a database, its number.
 
@@ -28,13 +36,10 @@ class Recording:
         session_id: str | None = None,
     ) -> None:
         self.line = 0
-        self.is_database = False
+        self.is_database = is_database(file)
         self._file = file
         self._session_id = session_id
         self._on_new_session = on_new_session
-        if Path(file).is_file():  # and no pipe, which can be read only once
-            with open(file, "rb") as start:
-                self.is_database = start.read(len(SQLITE)) == SQLITE
         if session_id is not None and not self.is_database:
             raise UsageError(f"--session needs a trace database, and {file} is none")
 

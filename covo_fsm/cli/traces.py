@@ -16,6 +16,7 @@ from covo_fsm._support.json import dumps
 from covo_fsm._support.terminal import log_safely, printable
 from covo_fsm.agent import Agent
 from covo_fsm.cli.loading import load_agent
+from covo_fsm.cli.recordings import is_database
 from covo_fsm.cli.tree import TreePrinter
 from covo_fsm.errors import CovoError, StoreError, UsageError
 from covo_fsm.result import Status
@@ -193,10 +194,8 @@ def _write(options: argparse.Namespace, pieces: Iterable[str]) -> None:
     if options.file in (None, "-"):
         sys.stdout.writelines(pieces)
         return
-    db = os.path.realpath(os.path.expanduser(options.db))
-    own = [path for path in (db, f"{db}-wal", f"{db}-shm") if os.path.exists(path)]
-    if os.path.exists(options.file) and any(os.path.samefile(options.file, path) for path in own):
-        raise UsageError(f"{options.file} is the trace database; name another file")
+    if is_database(re.sub(r"-(wal|shm|journal)$", "", os.path.realpath(options.file))):
+        raise UsageError(f"{options.file} belongs to a database; name another file to write to")
     with open(
         options.file, "w", encoding="utf-8", opener=lambda path, flags: os.open(path, flags, 0o600)
     ) as file:

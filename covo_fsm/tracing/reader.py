@@ -38,7 +38,9 @@ _STATS = {
     "runs": f"""SELECT status, count(*) AS runs, {_TIMES}, {_RUN_TOKENS}
         FROM (SELECT *, {_IS_TOP} AS is_top FROM runs)""",
     "models": f"SELECT model, {_CALLS}, {_TOKENS} FROM model_calls",
-    "tools": f"SELECT name AS tool, {_CALLS} FROM tool_calls",
+    # A call that waits has another row once it goes on.
+    "tools": f"""SELECT name AS tool, {_CALLS} FROM tool_calls
+        WHERE status NOT IN ('pending', 'held')""",
 }
 _VERSION_1_HISTORY = """WITH RECURSIVE chain(previous, data, depth) AS (
     SELECT previous, data, 0 FROM messages JOIN runs ON hash = history WHERE run_id = ?

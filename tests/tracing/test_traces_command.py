@@ -5,8 +5,9 @@ from contextlib import closing
 
 import pytest
 
-from covo_fsm import Agent, Lifecycle, Usage
+from covo_fsm import Agent, Approve, Lifecycle, Usage, tool
 from covo_fsm.cli import main
+from covo_fsm.stores import SQLiteStore
 from covo_fsm.testing import ScriptedProvider, call
 from covo_fsm.tracing import RecordedRun
 from tests.support import add
@@ -68,7 +69,7 @@ def test_an_export_is_private_and_passes_check(traces, run_id, tmp_path, exists)
 @pytest.mark.parametrize("side", ["-wal", "-shm"])
 def test_an_export_does_not_overwrite_the_databases_side_files(db, traces, run_id, side):
     code, _, err = traces("export", run_id, f"{db.path}{side}")
-    assert code == 2 and "is the trace database" in err and db.runs()[0].finished
+    assert code == 2 and "belongs to a database" in err and db.runs()[0].finished
 
 
 def test_an_unfinished_run_is_marked_in_every_view(db, traces, run_id):
@@ -118,7 +119,7 @@ def test_prune_erases_old_runs_and_keeps_the_history_that_others_began_with(db, 
         (["show", "%"], "has no run"),
         (["export", "twin", "out"], "ambiguous"),
         (["html", "zz", "out"], "has no run"),
-        (["export", "twin1", "traces.db"], "is the trace database"),
+        (["export", "twin1", "traces.db"], "belongs to a database"),
         (["show"], "either a RUN or --session"),
         (["show", "twin1", "--session", "s"], "either a RUN or --session"),
         (["html", "--session", "nobody", "out"], "has no session 'nobody'"),
@@ -232,3 +233,21 @@ def test_a_damaged_session_gets_one_line(db, traces, session, damage):
     assert (code, out, err.count("\n")) == (2, "", 1) and "is damaged" in err
     assert main(["diagram", "--trace", "traces.db"]) == 2
     assert not (db.path.parent / "out").exists()
+
+
+@pytest.mark.parametrize("action", ["export", "html"])
+def test_a_session_store_is_not_overwritten(traces, run_id, tmp_path, action):
+    with Agent(ScriptedProvider(["Hello"]), store=SQLiteStore(tmp_path / "shop.db")) as agent:
+        agent.run_sync("Hi", session_id="s")
+    before = (tmp_path / "shop.db").read_bytes()
+    code, _, err = traces(action, run_id, tmp_path / "shop.db")
+    assert code == 2 and "belongs to a database" in err
+    assert (tmp_path / "shop.db").read_bytes() == before
+
+
+def test_an_approved_call_counts_once(db, traces):
+    agent = db.agent([call("add", a=1, b=2), "3"], tools=[tool(add, needs_approval=True)])
+    (waiting,) = agent.run_sync("Add", session_id="s").pending
+    agent.resume_sync("s", {waiting.id: Approve()})
+    (row,) = json.loads(traces("stats", "--json")[1])["tools"]
+    assert (row["calls"], row["not_completed"]) == (1, 0)
