@@ -250,12 +250,7 @@ class AgentLoop(Run):
 
         async def save() -> None:
             require_under_way()
-            try:
-                await self._recorder.save(news=news)
-            except Exception as error:
-                if not isinstance(error, Deny):  # as after any write that fails, no tool starts
-                    self.stop.request(error)
-                raise
+            await self._recorder.save(news=news)
 
         require_under_way()
         await self._on_own_loop(save)

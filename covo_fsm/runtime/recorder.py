@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from covo_fsm._support.threads import uninterrupted
-from covo_fsm.errors import InvalidHistory, UsageError
+from covo_fsm.errors import Deny, InvalidHistory, UsageError
 from covo_fsm.hooks.chain import Hook, pay_back, run_guards, status_of
 from covo_fsm.hooks.contexts import PersistContext, RunContext
 from covo_fsm.machine.dispatch import take
@@ -152,10 +152,17 @@ class Recorder:
         return None if context.error else context.message
 
     async def save(self, *calls: OpenCall, news: Callable[[], Sequence[Record]] = tuple) -> None:
-        """Commit any change to the state, with open calls and other `news`. Raises if it fails."""
+        """Commit any change to the state, with open calls and other `news`.
+
+        A failure stops the run as well as being raised, or it could pass for that of a tool.
+        """
         await self._take_turn()
         try:
             await self._run.session.update(*calls, also=news())
+        except Exception as error:
+            if not isinstance(error, Deny):  # a rule's answer, from `news`
+                self._run.stop.request(error)
+            raise
         finally:
             self._end_turn()
 

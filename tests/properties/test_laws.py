@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from covo_fsm.testing import Step
 from covo_fsm.testing.harness import Harness
-from covo_fsm.testing.scenario import KINDS, Place
+from covo_fsm.testing.scenario import KINDS, Fault, Place
 from covo_fsm.testing.search import with_each_fault
 from covo_fsm.testing.strategies import faults, scenarios, steps
 from covo_fsm.testing.trial import Trial
@@ -83,6 +83,7 @@ STORIES = {
     "awaited": [evolve(step, stream=False) for step in PAUSE],
     "one at a time": [evolve(step, parallel=1) for step in PAUSE],
     "half decided": HALF_DECIDED,
+    "under middleware": [Step(replies=["invalid once tool", "approval"])],
     "too much": [Step(replies=["huge image"]), Step(replies=["refused"]), Step()],
     "deferred": [
         Step(replies=["later later sync"]),
@@ -103,6 +104,16 @@ STORIES = {
         Step(replies=["retryable"], own="output_type", stream="partial"),
     ],
 }
+
+
+def test_a_write_that_fails_under_middleware_stops_the_run():
+    fault = Fault("error", 4, "store")
+    steps = [
+        Step(replies=["approval cut"]),
+        Step("approve", replies=["invalid once tool"], fault=fault),
+    ]
+    seen = play(steps, wraps_tools=True)[1]
+    assert seen.error is seen.causes[0]
 
 
 def test_the_stories_go_where_they_are_meant_to():
@@ -130,7 +141,8 @@ def test_the_stories_go_where_they_are_meant_to():
     [pytest.param(name, marks=[pytest.mark.deep] * (name != "streamed")) for name in STORIES],
 )
 def test_the_laws_hold_with_one_fault_at_each_point_in_turn(story, kind, sample):
-    paths = {"holds_updates": story == "awaited", "wraps_tools": story == "half decided"}
+    wraps_tools = story in ("half decided", "under middleware")
+    paths = {"holds_updates": story == "awaited", "wraps_tools": wraps_tools}
     make, everywhere = partial(Harness, dict, **paths), dict.fromkeys(get_args(Place), (kind,))
     faulty = [
         scenario
