@@ -47,7 +47,7 @@ async def import_session(store: Store, session_id: str, data: SessionData) -> No
     if not isinstance(data, Iterable):
         raise InvalidFormat(f"expected an export's text, or records, not {type(data).__name__}")
     items = [data] if isinstance(data, str | bytes) else data
-    lines = [line for item in items for line in _as_bytes(item).split(b"\n") if line.strip()]
+    lines = [line for item in items for line in _as_bytes(item).splitlines() if line.strip()]
     if not lines:
         raise InvalidFormat("there are no records to import")
     if not lines[0].lstrip().startswith(b"{"):
