@@ -8,6 +8,7 @@ and none if a law was broken.
 from dataclasses import dataclass, field, replace
 
 RETURNED, FALSE, ABSENT, UNKNOWN = "returned", "returned False", "did not happen", "unknown"
+KEYLESS = "unknown, and no `same` function was asked"  # a crash within a sub-agent leaves that
 OUTCOMES = {
     "good": RETURNED,
     "poor": RETURNED,
@@ -124,6 +125,8 @@ def selects(tools, call):
 
 
 def key(rule, call, outcome=None):
+    if outcome == KEYLESS and rule.same in ("parity", "result") and rule.kind != "at_most":
+        return EVERY_KEY
     if rule.same == "result" and call.name not in dict(rule.tools):
         by_outcome = {RETURNED: number_in_result(call.order), FALSE: 0, UNKNOWN: EVERY_KEY}
         return by_outcome[outcome]
@@ -188,7 +191,7 @@ def possible_outcomes(design, world, seen):
     else:
         return set()
     if seen.by_helper and seen.shaken and may_start:  # its result is in no history
-        outcomes.add(UNKNOWN)
+        outcomes |= {UNKNOWN, KEYLESS}
     return outcomes
 
 
@@ -207,9 +210,9 @@ def ended(design, world, seen, outcome):
     call, debts = seen.call, set(world.debts)
     for rule in design.rules:
         if rule.kind == "always" and selects(rule.tools, call) and outcome == RETURNED:
-            debts.discard((rule, key(rule, call)))
+            debts -= {(rule, key(rule, call)), (rule, EVERY_KEY)}
         if rule.kind == "always" and selects(rule.after, call):
-            debts.add((rule, key(rule, call)))
+            debts.add((rule, key(rule, call, outcome)))
     stage = next_stage(design, world.stage, call, outcome)
     return World(stage, (*world.past, (seen, outcome)), frozenset(debts), world.signal_ids)
 

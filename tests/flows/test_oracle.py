@@ -5,7 +5,7 @@ import random
 from collections import Counter
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 
 from covo_fsm.rules.footprint import Footprint
 from covo_fsm.runtime import passage
@@ -16,6 +16,7 @@ from tests.flows.stories import FAULTS, cases, play, random_case
 
 
 @given(cases)
+@example(random_case(random.Random(13264)))  # a debt whose key a crash has lost
 def test_in_memory(case):
     asyncio.run(play(*case, MemoryStore()))
 
