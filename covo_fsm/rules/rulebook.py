@@ -1,8 +1,8 @@
 """An agent's rules together, and the mistakes that would keep one from working."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import combinations
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, combinations
 from typing import Any
 
 from covo_fsm.errors import UsageError
@@ -57,6 +57,7 @@ class Rulebook(Sequence[Rule]):
         for tool in tools:
             by_name[tool.name].append(tool)
         for rule in self:
+            _require_not_renamed(rule, by_name)
             for name in rule.tool_names:
                 if not by_name[name] and not may_be_absent:
                     raise UsageError(
@@ -66,6 +67,19 @@ class Rulebook(Sequence[Rule]):
                 require_governable(by_name[name], f"rule {rule.name!r}")
             if isinstance(rule.same, str):
                 _check_same(rule, rule.same, [t for n in rule.tool_names for t in by_name[n]])
+
+
+def _require_not_renamed(rule: Rule, by_name: Mapping[str, list[Tool]]) -> None:
+    """Rules go by names, so this one would bind nothing."""
+    for each in rule.tools + rule.after:
+        if each.tool is None or isinstance(each.tool, Tool) or by_name.get(each.name):
+            continue
+        for tool in chain.from_iterable(by_name.values()):
+            if tool.func == each.tool:
+                raise UsageError(
+                    f"rule {rule.name!r}: the function {each.name!r} is offered as {tool.name!r}. "
+                    "Give the rule that tool, or its name"
+                )
 
 
 def _memory_of(rule: Rule) -> object:

@@ -21,6 +21,7 @@ from covo_fsm.runtime.outcomes import outcome_of
 from covo_fsm.sessions.records import MemoryRecord, Record
 from covo_fsm.tools.definition import Tool
 from covo_fsm.tools.execution import Arguments, Execution
+from covo_fsm.tools.notes import without_edit
 
 T = TypeVar("T")
 News = Callable[[], Sequence[Record]]
@@ -184,7 +185,7 @@ class Passage:
             return
         if self._read is None:
             await self._recall(outcome)
-        result = text if outcome in ("returned", "false") else None
+        result = without_edit(text)[0] if outcome in ("returned", "false") else None
         # A job may have begun before the debt was made.
         may_pay = self.context.call_id not in self._host.session.jobs
         for keeper, case in self._cases.items():
@@ -212,7 +213,7 @@ class Passage:
     ) -> Sequence[Record]:
         kept = None
         if arguments is not None and isinstance(result, ToolResult) and not result.is_error:
-            kept = Call(result.name, arguments, result.text)
+            kept = Call(result.name, arguments, without_edit(result.text)[0])
         return _records(self._news[keeper](kept)) if keeper in self._news else ()
 
     async def tell_callers(self, stored: ToolResult) -> None:

@@ -488,3 +488,37 @@ async def test_an_empty_value_from_a_check_is_false(hint, value):
     assert result.stage == ("serve" if has_passed else "identify")
     unguarded = await Agent(ScriptedProvider(script), tools=[verify, pay]).run("Go.")
     assert len(audit([rule], unguarded.messages)) == (not has_passed)
+
+
+async def test_rules_read_a_result_without_the_note_of_an_edit():
+    @tool(needs_approval=True)
+    def screen(depth: int) -> dict:
+        return {"id": "q1", "is_clear": False}
+
+    def pay(id: str) -> str:
+        return "Paid."
+
+    def id_in(call):
+        return (json.loads(call.result) if call.result else call.arguments)["id"]
+
+    def is_clear(call, earlier):
+        return json.loads(earlier.result)["is_clear"]
+
+    model = ScriptedProvider([call("screen", depth=1), call("pay", id="q1"), "Done."])
+    rule = only(pay, after=screen, same=id_in, where=is_clear)
+    agent = Agent(model, tools=[screen, pay], rules=[rule])
+    (waiting,) = (await agent.run("Go.", session_id="s")).pending
+    result = await agent.resume("s", {waiting.id: Approve(arguments={"depth": 2})})
+    assert result.messages[-2].text.startswith("Refused by the rule")
+
+
+@pytest.mark.parametrize("is_for_the_run", [False, True])
+async def test_a_rule_cannot_miss_its_function_under_another_name(is_for_the_run):
+    def pay() -> str:
+        pytest.fail("it ran")
+
+    renamed, rules = tool(pay, name="pay_now"), [at_most(1, pay)]
+    model = ScriptedProvider([call("pay_now"), "Done."])
+    agent = Agent(model, tools=[pay] if is_for_the_run else lambda _: [renamed], rules=rules)
+    with pytest.raises(UsageError, match="'pay' is offered as 'pay_now'"):
+        await agent.run("Go.", **{"tools": [renamed]} if is_for_the_run else {})
