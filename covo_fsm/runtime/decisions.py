@@ -117,8 +117,8 @@ def _require_pending(session: Session, decisions: Mapping[str, Decision]) -> Non
     for id, decision in decisions.items():
         if id not in pending:
             raise UsageError(
-                f"call {id!r} is not pending in session {session.id!r}: it is unknown, or has "
-                f"been decided. Pending: {', '.join(map(repr, pending)) or 'none'}"
+                f"call {id!r} is not pending in session {session.id!r}: it is unknown, has "
+                f"been decided, or was interrupted. Pending: {', '.join(map(repr, pending)) or 'none'}"
             )
         fitting = Result if pending[id] == "result" else Approve
         if not isinstance(decision, fitting | Reject):

@@ -63,15 +63,18 @@ class Signal:
         if self.id and key_of(self.id) in run.session.memory.get(SIGNAL_IDS, ()):
             return
         await _settle_what_a_crash_left(run, recorder)
-        graph, stage = _graph(run.config), run.session.stage or ""
+        graph, move = _graph(run.config), _SignalMove(run, recorder, self)
         # The signal is judged where an awaited call leads if its outcome stays unknown.
-        dests = (graph.after_unknown(stage, call.name) for call in _awaited(run.session))
-        stage = next(filter(None, dests), stage)
-        legal = [name for name, edges in graph.leaving[stage].items() if edges[0].kind == "signal"]
+        needs = ""
+        for call in _awaited(run.session):
+            if dest := graph.after_unknown(move.source, call.name):
+                move.state = move.source = dest
+                needs = f"the result of {call.name} first, without which the flow goes there"
+                break
+        leaving = graph.leaving[move.source]
+        legal = [name for name, edges in leaving.items() if edges[0].kind == "signal"]
         if self.name not in legal:
-            raise IllegalTransition(stage, self.name, legal)
-        await _settle_what_would_move(run, recorder)
-        move = _SignalMove(run, recorder, self)
+            raise IllegalTransition(move.source, self.name, legal, needs)
         guards = graph.guards(move.source, self.name)
         with run.stop.interruptible():
             await run_guards([Pair("flow", tuple(guards), ())], move.context, [])
@@ -87,7 +90,10 @@ class _SignalMove(Move):
         self._id = signal.id
 
     async def store(self, dest: str | None) -> None:
-        records: list[Record] = [StageRecord(dest, "final")] if dest else []
+        records: list[Record] = []
+        if dest:  # only now, since a signal that is refused must cost no call its result
+            await _settle_what_would_move(self.run, self._recorder)
+            records.append(StageRecord(dest, "final"))
         if self._id:
             records.append(MemoryRecord({SIGNAL_IDS: {key_of(self._id): 1}}))
         # With no move, the model would take for a fact what no edge has accepted.

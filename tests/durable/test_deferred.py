@@ -1,6 +1,7 @@
 """Results that come from outside."""
 
 import asyncio
+from contextlib import nullcontext
 from itertools import count
 
 import pytest
@@ -10,6 +11,7 @@ from covo_fsm import (
     Approve,
     CovoError,
     Deferred,
+    Deny,
     Flow,
     IllegalTransition,
     Image,
@@ -196,6 +198,36 @@ async def test_a_signal_takes_an_awaited_call_as_unknown(is_late):
     assert moves(agent) == [("review", "unknown"), ("done", "signal")]
     assert result.output == "done" and "paid" in result.messages[-2].text
     check_trace(agent.events)
+
+
+def unsigned(context):
+    raise Deny("It has no signature.")
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+@pytest.mark.parametrize(
+    ("source", "options", "expectation"),
+    [
+        ("review", {"guard": unsigned}, pytest.raises(Deny, match="signature")),
+        ("review", {"when": lambda context: False}, nullcontext()),
+        ("quoted", {}, pytest.raises(IllegalTransition, match="the result of pay")),
+    ],
+    ids=["denied", "ignored", "illegal"],
+)
+async def test_a_signal_that_makes_no_move_spoils_no_job(source, options, expectation, is_late):
+    flow = Flow()
+    for name in ("quoted", "paid", "review", "closed"):
+        flow.stage(name)
+    flow.edge("quoted", "paid", on=deferring([], "pay"), unknown="review")
+    flow.edge(source, "closed", signal="close", **options)
+    agent = shop(flow=lambda _: flow)
+    (pending,) = (await agent.play(call("pay"))).pending
+    if is_late:
+        await agent.play()
+    with expectation:
+        await agent.signal("s", "close")
+    await agent.resume("s", {pending.id: Result("Paid.")})
+    assert moves(agent) == [("paid", "tool")]
 
 
 @pytest.mark.parametrize("is_late", [False, True])
