@@ -10,6 +10,7 @@ from typing import Any
 from covo_fsm.errors import Deferred
 from covo_fsm.hooks.contexts import RunContext, ToolContext
 from covo_fsm.machine import TABLE
+from covo_fsm.runtime.governor import with_subagents
 from covo_fsm.testing.choosing import tools_of_turn
 from covo_fsm.testing.faults import PLAYING, Playing
 from covo_fsm.testing.laws import Law
@@ -71,7 +72,8 @@ class Probes:
 
     def _find_lacking(self, agent: Any) -> None:
         if not agent.config.choose_tools:  # which may yet choose any
-            self._lacking = [name for name in self._named if name not in agent.tools]
+            known = {tool.name for each in with_subagents([agent]) for tool in each.tools}
+            self._lacking = [name for name in self._named if name not in known]
 
     # Hooks
 

@@ -463,3 +463,46 @@ def test_without_the_testing_extra_no_real_tool_runs(monkeypatch):
     with pytest.raises(ImportError, match="testing"):
         hunted(lambda: Agent("openai:gpt-5", tools=[refund]), [at_most(1, refund)])
     assert ran == []
+
+
+def look(booking: str) -> str:
+    if booking.upper() != "B1":
+        raise ToolError("There is no such booking.")
+    return "Found."
+
+
+def give_back(booking: str) -> str:
+    return "Refunded."
+
+
+def ticket_shop(*rules, depth=1):
+    finder = look
+    for level in range(depth):
+        finder = Agent("openai:gpt-5", tools=[finder]).as_tool(f"find{level}", "Finds a booking.")
+    flow = Flow()
+    flow.stage("serve", tools=[finder])
+    flow.stage("refunded")
+    flow.edge("serve", "refunded", on=give_back, unknown="refunded")
+    flow.handoff("refunded", "serve", "For another booking.")
+    found = only(give_back, after=look, same="booking")
+    return Agent("openai:gpt-5", flow=flow, rules=[found, *rules])
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_the_hunt_goes_on_in_the_caller_of_a_sub_agent(depth):
+    once = at_most(1, give_back, same="booking")
+    with pytest.raises(AssertionError, match=r"give_back\('B1'\).*give_back\('B1'\)"):
+        hunted(lambda: ticket_shop(depth=depth), [once], arguments={"look": {"booking": "B1"}})
+
+
+def test_arguments_for_a_sub_agents_tool_make_no_stand_in():
+    steps = [Step(replies=["text"])]
+    report = check_agent(ticket_shop, arguments={"look": {"booking": "B1"}}, scenario=steps)
+    assert report.runs["completed"] and "look" not in report.tools
+
+
+def test_the_hunt_goes_a_whole_way_again_in_the_other_case():
+    as_spelt = at_most(1, give_back, same="booking")
+    as_meant = at_most(1, give_back, same=lambda call: call.arguments["booking"].upper())
+    with pytest.raises(AssertionError, match=r"(?i)give_back\('B1'\).*give_back\('b1'\)"):
+        hunted(lambda: ticket_shop(as_spelt), [as_meant], arguments={"look": {"booking": "B1"}})

@@ -89,7 +89,8 @@ class Game:
 
     Attributes:
         told: What has happened: for each reply its calls, and words in between.
-        offered: The tools on offer when the story last said to answer.
+        offered: The tools on offer when the story last said to answer. If that answer was a
+            sub-agent's, then also those of each request after it.
         trouble: For each tool, and "" for the runs, the latest refusal or error.
         error: What a function of a property has raised.
     """
@@ -101,7 +102,7 @@ class Game:
         self.told: list[list[Played] | str] = []
         self.played: dict[str, Played] = {}  # by the id of the call
         self.stages: list[str] = []
-        self.offered: list[str] = []
+        self.offered: list[tuple[str, ...]] = [()]
         self.leaves: dict[str, Scalar] = {}
         self.trouble: dict[str, str] = {}
         self.violations: list[Violation] = []
@@ -264,12 +265,15 @@ class Game:
 
     def _next_calls(self, request: ModelRequest) -> list[ToolCall]:
         moves = self._moves
+        offered = tuple(tool.name for tool in request.tools)
+        if not moves and self.told[-1:] == [ANSWER]:
+            self.offered.append(offered)
         if not moves or (isinstance(moves[0], str) and moves[0] != ANSWER):
             return []
         calls = calls_of(moves.popleft())
         self._mishap = str(moves.popleft()) if moves and moves[0] in MISHAPS else ""
         if not calls:
-            self.offered = [tool.name for tool in request.tools]
+            self.offered = [offered]
             self.told.append(ANSWER)
             return []
         played = [Played(call, resolved(call.arguments, self.leaves)) for call in calls]

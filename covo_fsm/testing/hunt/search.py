@@ -1,8 +1,9 @@
 """Choosing stories: first to get anywhere at all, then to break a property there."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from itertools import chain, zip_longest
+from typing import NamedTuple
 
 from covo_fsm.errors import UsageError
 from covo_fsm.flows import Flow
@@ -10,7 +11,7 @@ from covo_fsm.messages import ToolCall
 from covo_fsm.rules import Call, Matching, Rule
 from covo_fsm.rules.observer import selects
 from covo_fsm.testing.hunt.game import Game
-from covo_fsm.testing.hunt.story import ANSWER, SIGNAL, WORDS, Move, Story, calls_of
+from covo_fsm.testing.hunt.story import ANSWER, SIGNAL, WORDS, Move, Story, calls_of, with_value
 from covo_fsm.testing.hunt.values import Values
 from covo_fsm.tools.definition import Tool
 
@@ -34,6 +35,14 @@ INTERRUPTIONS: tuple[list[Move], ...] = (
     ["timeout"],
     [ANSWER] * 12,
 )
+
+
+class Way(NamedTuple):
+    """A story that has done something new, and where it leaves the model."""
+
+    story: Story
+    stage: str | None
+    offered: tuple[str, ...]
 
 
 class Search:
@@ -69,12 +78,13 @@ class Search:
         self._effort = 0
         self._traits: set[object] = set()
         self._good: dict[str, ToolCall] = {}  # for each tool, the first call that succeeded
-        self._ways: list[tuple[Story, Game]] = []  # each story that has done something new
+        self._ways: list[Way] = []
 
     def run(self) -> None:
         """Search, until something is `broken` or the effort is spent."""
         self._spend(EFFORT_TO_EXPLORE, self._explorations())
         self._spend(EFFORT_TO_VARY, self._forbidden_calls())
+        self._spend(EFFORT_TO_VARY, self._repetitions())
         attacks = zip_longest(*map(self._attacks, self._ways_to_attack()))
         self._spend(EFFORT_TO_ATTACK, filter(None, chain.from_iterable(attacks)))
         self._spend(EFFORT_AT_RANDOM, self._random_stories())
@@ -100,28 +110,26 @@ class Search:
         self.reached |= {("stage", stage) for stage in game.stages}
         self.reached |= {("tool", each.call.name) for each in ran}
         self.trouble |= game.trouble
-        traits = {
-            *game.stages,
-            *((e.call.name, e.outcome, e.traits) for e in ran),
-            tuple(game.offered),
-        }
+        traits = {*game.stages, *((e.call.name, e.outcome, e.traits) for e in ran), game.offered[0]}
         if not self._ways or not traits <= self._traits:
             self._traits |= traits
-            self._ways.append((story, game))
+            stage = game.stages[-1] if game.stages else None
+            for offered in dict.fromkeys(game.offered):  # in a sub-agent, and back in each caller
+                answers = [ANSWER] * game.offered.index(offered)
+                self._ways.append(Way([*story, *answers], stage, offered))
 
     # Getting anywhere
 
     def _explorations(self) -> Iterator[Story]:
         """From each way found, the newest first: each tool that is on offer, and each signal."""
         yield []
-        waiting: list[tuple[Story, Game]] = []
+        waiting: list[Way] = []
         known, varied = 0, set[str]()
         while waiting := waiting + self._ways[known:]:
-            known, (story, game) = len(self._ways), waiting.pop()
-            stage = game.stages[-1] if game.stages else None
+            known, (story, stage, on_offer) = len(self._ways), waiting.pop()
             leaving = [edge for edge in self._edges if edge.source == stage]
             yield from ([*story, SIGNAL + e.trigger] for e in leaving if e.kind == "signal")
-            offered = [name for name in game.offered if name in self._tools]
+            offered = [name for name in on_offer if name in self._tools]
             for name in offered:
                 is_hard = name not in varied or name not in self._good
                 varied.add(name)
@@ -129,11 +137,22 @@ class Search:
                 yield from ([*story, call] for call in calls)
             # A tool may need several others first.
             staying = set(offered) - {edge.trigger for edge in leaving}
-            others = [call for name, call in self._good.items() if name in staying]
+            others = self._good_calls(staying)
             for name in offered if others[1:] else ():
                 if name not in self._good:
                     calls = self._values.calls(self._tools[name])
                     yield from ([*story, *others, call] for call in calls[:3])
+
+    def _good_calls(self, names: Collection[str]) -> list[Move]:
+        """A call of each tool that has had a good one. A sub-agent makes its own, and answers."""
+        moves: list[Move] = []
+        for name, call in self._good.items():
+            if name in names:
+                moves.append(call)
+                if agent := self._tools[name].agent:
+                    own = {tool.name for tool in agent.tools if tool.agent is None}
+                    moves += [*self._good_calls(own), ANSWER]
+        return moves
 
     # Breaking a property
 
@@ -147,18 +166,30 @@ class Search:
 
     def _forbidden_calls(self) -> Iterator[Story]:
         """Each call that a `matching` picks out, in each place that offers its tool."""
-        places = {tuple(game.offered): story for story, game in reversed(self._ways)}
+        places = {way.offered: way.story for way in reversed(self._ways)}
         for each in dict.fromkeys(each for rule in self._properties for each in rule.tools):
             if each.predicates:
                 calls = self._values.selected(self._tools[each.name], partial(_may_select, each))
                 ways = [story for offered, story in places.items() if each.name in offered]
                 yield from ([*story, call] for call in calls for story in ways)
 
+    def _repetitions(self) -> Iterator[Story]:
+        """A way that has led past a limited call, gone again: as it was, and in the other case."""
+        limits = (rule for rule in self._properties if rule.kind == "at_most")
+        limited = {name for rule in limits for name in rule.tool_names}
+        for story, *_ in self._ways:
+            calls = [call for move in story for call in calls_of(move) if call.name in limited]
+            texts = [v for call in calls for v in call.arguments.values() if isinstance(v, str)]
+            if calls:
+                yield [*story, *story]
+            for text in texts:
+                yield [*story, *with_value(story, text, text.swapcase())]
+
     def _ways_to_attack(self) -> Iterator[Story]:
         """Stories that end in what a property forbids, or that would if they were changed."""
         for rule in self._properties:
             named = set(rule.tool_names)
-            for story, _ in self._ways:
+            for story, *_ in self._ways:
                 last = {call.name for move in story[-1:] for call in calls_of(move)}
                 if story and not last & named:
                     continue
@@ -214,7 +245,7 @@ class Search:
             phases=[hypothesis.Phase.generate],
             suppress_health_check=list(hypothesis.HealthCheck),
         )
-        @hypothesis.given(st.sampled_from([story for story, _ in self._ways]), steps)
+        @hypothesis.given(st.sampled_from([way.story for way in self._ways]), steps)
         def draw(way: Story, steps: list[tuple[Move, list[str]]]) -> None:
             stories.append([*way, *(move for reply, words in steps for move in (reply, *words))])
 

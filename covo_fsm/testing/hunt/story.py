@@ -21,6 +21,17 @@ def calls_of(move: Move) -> Sequence[ToolCall]:
     return () if isinstance(move, str) else [move] if isinstance(move, ToolCall) else move
 
 
+def with_value(story: Story, old: object, new: object) -> Story:
+    """The story with another value in each argument that has this one."""
+
+    def changed(call: ToolCall) -> ToolCall:
+        arguments = {name: new if each == old else each for name, each in call.arguments.items()}
+        return ToolCall(call.id, call.name, arguments)
+
+    replies = ((move, list(map(changed, calls_of(move)))) for move in story)
+    return [calls[0] if isinstance(move, ToolCall) else calls or move for move, calls in replies]
+
+
 def checked(story: Story) -> Story:
     """A story that a user has written. Raises `UsageError`."""
     for move in story:
