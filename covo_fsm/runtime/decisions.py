@@ -118,7 +118,8 @@ def _require_pending(session: Session, decisions: Mapping[str, Decision]) -> Non
         if id not in pending:
             raise UsageError(
                 f"call {id!r} is not pending in session {session.id!r}: it is unknown, has "
-                f"been decided, or was interrupted. Pending: {', '.join(map(repr, pending)) or 'none'}"
+                "been decided, or was interrupted. "
+                f"Pending: {', '.join(map(repr, pending)) or 'none'}"
             )
         fitting = Result if pending[id] == "result" else Approve
         if not isinstance(decision, fitting | Reject):
