@@ -4,15 +4,16 @@ import argparse
 import json
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from covo_fsm._support.terminal import printable
 from covo_fsm.cli.loading import load_rules
 from covo_fsm.cli.recordings import Recording
 from covo_fsm.errors import InvalidFormat, UsageError, describe
 from covo_fsm.machine.call_ledger import CallLedger
-from covo_fsm.machine.events import AgentEvent
 from covo_fsm.machine.follow import TraceViolation, follow
+from covo_fsm.messages import Message
 from covo_fsm.rules.auditing import EventAudit
 from covo_fsm.testing.event_schema import event_schema
 
@@ -49,14 +50,22 @@ def main(options: argparse.Namespace) -> int:
 
 def _faults(file: str, audit: EventAudit | None, counts: Counter[str]) -> Iterator[str]:
     ledger = CallLedger()
-    recording = Recording(file, on_new_session=[ledger.close, *([audit.close] if audit else [])])
+
+    def begin(session_id: str, history: Sequence[Message]) -> None:
+        ledger.close(session_id)
+        if audit:
+            with _errors_of_rules():
+                audit.open(session_id, history)
+
+    recording = Recording(file, on_new_session=begin)
     try:
         for event, _, _ in follow(recording, must_end=not recording.is_database):
             counts[event.type] += 1
             if fault := ledger.fault_in(event):
                 yield f"line {recording.line}, run {event.run_id!r:.80}: {fault}."
             if audit:
-                _show(audit, event)
+                with _errors_of_rules():
+                    audit.see(event)
     except TraceViolation as violation:
         yield str(violation)
         return
@@ -64,9 +73,10 @@ def _faults(file: str, audit: EventAudit | None, counts: Counter[str]) -> Iterat
         yield f"in {session!r:.80}, {broken}"
 
 
-def _show(audit: EventAudit, event: AgentEvent) -> None:
+@contextmanager
+def _errors_of_rules() -> Iterator[None]:
     try:
-        audit.see(event)
+        yield
     except UsageError:
         raise
     except Exception as error:  # in a function of the user's rules

@@ -1,6 +1,6 @@
 """Holding what has already happened against rules: a history, or the events of many sessions."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import copy_context
 from typing import Any
 
@@ -47,7 +47,9 @@ def audit(
     return context.run(_audit, Observer(rules), session.history.messages, _tools_of(rules, tools))
 
 
-def _audit(observer: Observer, history: list[Message], known: dict[str, Tool]) -> list[Violation]:
+def _audit(
+    observer: Observer, history: Sequence[Message], known: dict[str, Tool]
+) -> list[Violation]:
     results = {each.call_id: each for each in history if isinstance(each, ToolResult)}
     for message in history:
         if late := notes.late_result_in(message):
@@ -138,6 +140,14 @@ class EventAudit:
         elif end.run_id in self._sessions:  # it has paused, and was given a session for that
             self._sessions[end.session_id] = self._sessions.pop(end.run_id)
 
+    def open(self, session_id: str, history: Sequence[Message]) -> None:
+        """A session begins. The calls in its history, as in a fork's, count but are not judged."""
+        self.close(session_id)
+        if history:
+            self._sessions[session_id] = observer = Observer(self._rules)
+            _audit(observer, history, self._tools)
+            observer.excuse_all_so_far()
+
     def close(self, session_id: str) -> None:
         """This session is over. A later one with its id is another."""
         if observer := self._sessions.pop(session_id, None):
@@ -161,7 +171,7 @@ class _Run:
 
     def key_of(self, call_id: str) -> object:
         """Each sub-agent has ids of its own."""
-        return self._scope, call_id
+        return (self._scope, call_id) if self._scope else call_id
 
 
 def _tools_of(rules: Iterable[Rule], given: Iterable[Callable[..., Any]]) -> dict[str, Tool]:

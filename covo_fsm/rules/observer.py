@@ -89,6 +89,7 @@ class Observer:
         self._in_doubt: dict[object, Sighting] = {}
         self._returned: set[object] = set()
         self._clock = count(1)
+        self._judged_from = 0
 
     def start(
         self, key: object, id: str, name: str, arguments: Any, tool: Tool | None, approved: bool
@@ -139,10 +140,15 @@ class Observer:
         for watch in self._watches:
             watch.debts.clear()
 
+    def excuse_all_so_far(self) -> None:
+        """The calls until now still count, but none of them is reported."""
+        self._judged_from = next(self._clock)
+
     def violations(self) -> list[Violation]:
         """All that are broken so far, in the order of the calls."""
         self._count_unfinished()
         found = [(seen, watch.rule) for watch in self._watches for seen in watch.culprits()]
+        found = [pair for pair in found if pair[0].started >= self._judged_from]
         found.sort(key=lambda pair: pair[0].started)
         return [Violation(rule.name, seen.id, seen.call.name, rule.reason) for seen, rule in found]
 

@@ -259,3 +259,21 @@ async def test_rules_that_cannot_be_used(check, name, error):
     await agent.play(*calls("pay"))
     code, said = check(agent.events, "--rules", f"{__name__}:{name}")
     assert (code, len(said.splitlines())) == (2, 1) and error in said
+
+
+@pytest.mark.parametrize(("then", "broken"), [("pay2", False), ("pay", True)])
+@pytest.mark.parametrize("how", ["rewind", "fork", "import"])
+async def test_a_trace_database_knows_what_came_before(check, tmp_path, how, then, broken):
+    agent, id = shop(), "s" if how == "rewind" else "t"
+    with Tracer(file := tmp_path / "traces.db") as tracer:
+        agent.subscribe(tracer)
+        await agent.play(*calls("verify pay verify2"))
+        if how == "rewind":
+            await agent.rewind("s", before=0)
+        elif how == "fork":
+            await agent.fork("s", "t")
+        else:
+            await agent.import_session("t", await agent.export_session("s"))
+        await agent.play(*calls(then), session_id=id)
+    code, said = check(file, *BY_RULES)
+    assert (code, AT_MOST in said, ONLY in said) == (broken, broken, False)
