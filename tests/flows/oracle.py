@@ -191,7 +191,9 @@ def possible_outcomes(design, world, seen):
     else:
         return set()
     if seen.by_helper and seen.shaken and may_start:  # its result is in no history
-        outcomes |= {UNKNOWN, KEYLESS}
+        outcomes.add(UNKNOWN)
+        if any(rule.same == "parity" and selects(rule.after, call) for rule in design.rules):
+            outcomes.add(KEYLESS)
     return outcomes
 
 
@@ -214,7 +216,11 @@ def ended(design, world, seen, outcome):
         if rule.kind == "always" and selects(rule.after, call):
             debts.add((rule, key(rule, call, outcome)))
     stage = next_stage(design, world.stage, call, outcome)
-    return World(stage, (*world.past, (seen, outcome)), frozenset(debts), world.signal_ids)
+    # Worlds that differ only in what no rule looks back at are one, or they would multiply.
+    looking_back = (rule for rule in design.rules if rule.kind != "always")
+    matters = any(selects(rule.after or rule.tools, call) for rule in looking_back)
+    past = (*world.past, (seen, outcome)) if matters else world.past
+    return World(stage, past, frozenset(debts), world.signal_ids)
 
 
 def after_call(design, world, seen):
