@@ -191,10 +191,13 @@ def possible_outcomes(design, world, seen):
     else:
         return set()
     if seen.by_helper and seen.shaken and may_start:  # its result is in no history
-        outcomes.add(UNKNOWN)
-        if any(rule.same == "parity" and selects(rule.after, call) for rule in design.rules):
-            outcomes.add(KEYLESS)
+        outcomes |= doubts(design, call)
     return outcomes
+
+
+def doubts(design, call):
+    has_late_key = any(rule.same == "parity" and selects(rule.after, call) for rule in design.rules)
+    return {UNKNOWN, KEYLESS} if has_late_key else {UNKNOWN}
 
 
 def next_stage(design, stage, call, outcome):
@@ -228,7 +231,14 @@ def after_call(design, world, seen):
         return follow(design, seen.inner, {world})
     if seen.open and not (seen.by_helper and seen.runs):
         return {world} if not seen.pending or judge(design, world, seen)[1] else set()
-    return {ended(design, world, seen, each) for each in possible_outcomes(design, world, seen)}
+    starts = {world}
+    if seen.by_helper and seen.shaken and seen.decided:  # its caller may have counted a false start
+        starts |= {ended(design, world, seen, each) for each in doubts(design, seen.call)}
+    return {
+        ended(design, start, seen, outcome)
+        for start in starts
+        for outcome in possible_outcomes(design, start, seen)
+    }
 
 
 def after_answer(design, world, seen):

@@ -17,6 +17,7 @@ from tests.flows.stories import FAULTS, cases, play, random_case
 
 @given(cases)
 @example(random_case(random.Random(13264)))  # a debt whose key a crash has lost
+@example(random_case(random.Random(9308)))  # a sub-agent's start that a failed write undid
 def test_in_memory(case):
     asyncio.run(play(*case, MemoryStore()))
 
