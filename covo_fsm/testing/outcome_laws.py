@@ -8,6 +8,7 @@ from covo_fsm.result import Result
 from covo_fsm.testing.laws import Law, Violation
 from covo_fsm.testing.model import DOLLARS, USAGE, Model
 from covo_fsm.testing.own_options import KitAnswer
+from covo_fsm.testing.scenario import GOING_BACK
 from covo_fsm.testing.seen import Seen, SessionLog
 from covo_fsm.testing.session_laws import PERSIST, offered
 
@@ -73,6 +74,8 @@ def results_arrive_once(seen: Seen) -> None:
         if isinstance(decision, Result) and "/" not in id:  # a sub-agent's goes to that agent
             session.given.append(decision.value)
             session.owed |= {} if is_pending else {decision.value: True}
+    if seen.step.action in GOING_BACK:  # a late result that this takes back is told again
+        session.owed = dict.fromkeys(session.given, False) | session.owed
     stored = [event.message.text for event in seen.of_type(e.HistoryAppend)]
     faults = {kind for kind, point in seen.struck if point.name == PERSIST}
     may_be_refused = not seen.is_alone or faults & {"deny", "error"}

@@ -15,6 +15,7 @@ from covo_fsm.testing.search import with_each_fault
 from covo_fsm.testing.strategies import faults, scenarios, steps
 from covo_fsm.testing.trial import Trial
 from covo_fsm.testing.world import HALF_DECIDED
+from covo_fsm.tools.notes import late_result_in
 from tests.properties.grammar import judge
 
 
@@ -114,6 +115,12 @@ def test_a_write_that_fails_under_middleware_stops_the_run():
     ]
     seen = play(steps, wraps_tools=True)[1]
     assert seen.error is seen.causes[0]
+
+
+def test_a_late_result_that_a_rewind_takes_back_is_told_again():
+    given = [Step(replies=["later"]), Step(), Step("approve", replies=["approval cut", "approval"])]
+    *_, last = play([*given, Step("rewind", before=-1)])
+    assert sum(bool(late_result_in(message)) for message in last.stored) == 1
 
 
 def test_the_stories_go_where_they_are_meant_to():
