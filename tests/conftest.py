@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 import random
 
@@ -30,6 +31,12 @@ def no_ambient_configuration(monkeypatch):
     for name in os.environ:
         if name.upper().endswith(("_API_KEY", "_BASE_URL", "_ENDPOINT", "_PROXY")):
             monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def quiet_log(caplog):
+    """pytest keeps each logged error with its frames, which over a deep search is gigabytes."""
+    caplog.set_level(logging.CRITICAL, "covo_fsm")
 
 
 @pytest.fixture(params=["sample", pytest.param("whole", marks=pytest.mark.deep)])

@@ -14,6 +14,8 @@ from covo_fsm.runtime.passage import Passage
 from covo_fsm.stores import MemoryStore, SQLiteStore
 from tests.flows.stories import FAULTS, cases, play, random_case
 
+pytestmark = pytest.mark.usefixtures("quiet_log")
+
 
 @given(cases)
 @example(random_case(random.Random(13264)))  # a debt whose key a crash has lost

@@ -8,6 +8,7 @@ import asyncio
 import json
 from itertools import count, pairwise
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -130,6 +131,7 @@ def outcome_of(agent, **goals):
     return None
 
 
+@pytest.mark.usefixtures("quiet_log")
 @given(st.randoms(use_true_random=True))
 def test_prove_agrees_with_the_engine(random):
     agent = any_agent(random)
