@@ -69,7 +69,7 @@ class CountsRunsThatAreCancelled:
 
 
 class WaitsBeforeItsTry(Middleware):
-    """size of WaitsBeforeItsTry.busy(?s:.*)cancelled while the run was waiting"""
+    """size of WaitsBeforeItsTry.busy(?s:.*)(cancelled while the run was waiting|left the stream)"""
 
     def __init__(self):
         self.busy = []
