@@ -94,9 +94,12 @@ class Crashes:
         async with shop(store, ledger, *BATCHES, moment=moment) as agent:
             agent.subscribe(told)
             await decide(agent, await agent.run("Go.", session_id=session))
+        count = next(numbers)
         if fatal is not None:
+            if count <= fatal:  # else a run with fewer moments than the first would wait for ever
+                strike()
             signal.pause()
-        return next(numbers)
+        return count
 
     def _check(self, session, ledger, recovery, when):
         try:
