@@ -44,12 +44,12 @@ def audit(
     rules = listed_rules(rules)
     context = copy_context()
     context.run(CURRENT_RUN.set, RunContext(Host(session := Session(messages), deps, 0)))
-    return context.run(_audit, Observer(rules), session.history.messages, _tools_of(rules, tools))
+    observer = Observer(rules)
+    context.run(_show_history, observer, session.history.messages, _tools_of(rules, tools))
+    return context.run(observer.violations)
 
 
-def _audit(
-    observer: Observer, history: Sequence[Message], known: dict[str, Tool]
-) -> list[Violation]:
+def _show_history(observer: Observer, history: Sequence[Message], known: dict[str, Tool]) -> None:
     results = {each.call_id: each for each in history if isinstance(each, ToolResult)}
     for message in history:
         if late := notes.late_result_in(message):
@@ -69,7 +69,6 @@ def _audit(
                 tool = known.get(call.name)
                 observer.start(call.id, call.id, call.name, arguments, tool, approved)
                 observer.end(call.id, *ending)
-    return observer.violations()
 
 
 class EventAudit:
@@ -145,7 +144,7 @@ class EventAudit:
         self.close(session_id)
         if history:
             self._sessions[session_id] = observer = Observer(self._rules)
-            _audit(observer, history, self._tools)
+            _show_history(observer, history, self._tools)
             observer.excuse_all_so_far()
 
     def close(self, session_id: str) -> None:
