@@ -2,13 +2,13 @@
 
 import asyncio
 import contextvars
-import threading
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from covo_fsm._support import django
+from covo_fsm._support.forks import BackgroundThread
 
 T = TypeVar("T")
 Job = Callable[[], None]
@@ -25,7 +25,7 @@ def on_new_thread(job: Job) -> None:
         finally:
             django.close_connections()
 
-    threading.Thread(target=run, name="covo-fsm-tool", daemon=True).start()
+    BackgroundThread(run, "covo-fsm-tool").start()
 
 
 def on_thread_of_task(job: Job) -> None:

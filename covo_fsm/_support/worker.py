@@ -7,6 +7,7 @@ from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import TypeVar
 
+from covo_fsm._support.forks import BackgroundThread
 from covo_fsm._support.process import PerProcess
 from covo_fsm._support.threads import Job, ThreadCall
 
@@ -38,7 +39,7 @@ class Worker:
         queue = self._queue.value
         with queue.lock:
             if not queue.has_thread:
-                threading.Thread(target=self._serve, name="covo-fsm-store", daemon=True).start()
+                BackgroundThread(self._serve, "covo-fsm-store").start()
                 queue.has_thread = True
             queue.jobs.put(job)
 

@@ -9,6 +9,7 @@ from queue import SimpleQueue
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from covo_fsm._support import django
+from covo_fsm._support.forks import BackgroundThread
 from covo_fsm._support.process import ExitStage, PerProcess, at_exit
 from covo_fsm._support.threads import (
     BLOCKED_LOOPS,
@@ -25,13 +26,13 @@ S = TypeVar("S")
 T = TypeVar("T")
 
 
-class _LoopThread(threading.Thread):
+class _LoopThread(BackgroundThread):
     def __init__(self) -> None:
-        super().__init__(name="covo-fsm-loop", daemon=True)
+        super().__init__(self._serve, "covo-fsm-loop")
         self.loop = asyncio.new_event_loop()
         self.start()
 
-    def run(self) -> None:
+    def _serve(self) -> None:
         loop = self.loop
         loop.run_forever()
         if tasks := asyncio.all_tasks(loop):

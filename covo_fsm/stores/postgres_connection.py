@@ -9,6 +9,7 @@ from typing import Any
 
 from covo_fsm._support.callbacks import Source, fresh
 from covo_fsm._support.extras import needs
+from covo_fsm._support.forks import no_fork
 from covo_fsm.errors import UsageError, describe
 
 with needs("postgres"):
@@ -45,6 +46,7 @@ class Connection(psycopg.Connection[tuple[Any, ...]]):
 
     schema: str
 
+    @no_fork()
     def run(self, statement: str, **values: Any) -> list[Any]:
         """Run a statement in a transaction of its own, and give the first column of its rows.
 
@@ -88,6 +90,11 @@ class Connection(psycopg.Connection[tuple[Any, ...]]):
                 return results
             results.append(result)
 
+    @no_fork()
+    def close(self) -> None:
+        """Close the connection."""
+        super().close()
+
     def __del__(self, *_: Any) -> None:
         pass  # psycopg would warn at exit; libpq closes the socket, in the process that opened it
 
@@ -113,7 +120,8 @@ class Server:
             self._ask(loop)
         if self._parameters is None:
             raise psycopg.OperationalError(f"no connection string for {SILENCE_SECONDS:g} s")
-        db = Connection.connect(**self._parameters, autocommit=True)
+        with no_fork():
+            db = Connection.connect(**self._parameters, autocommit=True)
         db.schema = self._schema
         self.was_reached = True
         return db

@@ -14,6 +14,7 @@ import psycopg
 import pytest
 
 from covo_fsm import Agent, Approve, SessionBusy, StoreError, UsageError
+from covo_fsm._support import forks
 from covo_fsm.stores import PostgresStore, postgres, postgres_connection, postgres_pool
 from covo_fsm.testing import ScriptedProvider, call, check_store
 from tests.durable import test_loading
@@ -323,6 +324,28 @@ def test_one_store_serves_threads_loops_and_both_sides_of_a_fork(make_store):
     asyncio.run(journal.append([b"parent"]))
     asyncio.run(journal.close())
     assert [asyncio.run(store.read(id)) for id in ("parent", "child")] == [[b"parent"], [b"child"]]
+
+
+@pytest.mark.parametrize("held_at", [b"SCRAM-SHA-256", b"COMMIT"], ids=["connecting", "statement"])
+def test_a_fork_waits_until_the_stores_threads_are_out_of_libpq(
+    server, make_store, monkeypatch, held_at
+):
+    monkeypatch.setattr(forks, "LONGEST_WAIT_SECONDS", PATIENCE)
+    arrived, passed_on = threading.Event(), threading.Event()
+
+    def hold_back(data, is_answer):
+        if held_at in data and not arrived.is_set():
+            arrived.set()
+            time.sleep(0.2)
+            passed_on.set()
+
+    with relay(server, hold_back) as url, ThreadPoolExecutor() as threads:
+        store = make_store(url)
+        listing = threads.submit(asyncio.run, store.sessions())
+        arrived.wait()
+        assert in_child(passed_on.is_set)
+        assert listing.result() == []
+        asyncio.run(store.aclose())
 
 
 async def test_300_running_sessions_share_the_pool_and_closing_empties_it(server, make_store):

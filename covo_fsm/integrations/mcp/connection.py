@@ -20,6 +20,7 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError
 from opentelemetry import context as tracing
 
 from covo_fsm import OutcomeUnknown, ToolError, ToolTimeout
+from covo_fsm._support.forks import BackgroundThread
 from covo_fsm._support.process import ExitStage, PerProcess, at_exit
 from covo_fsm.integrations.mcp.listing import Listed, Listing
 from covo_fsm.integrations.mcp.transports import (
@@ -63,7 +64,7 @@ class Connection:
         for future in (self._listed, self._ended):
             future.set_running_or_notify_cancel()  # so that a waiter's cancellation leaves it alone
         self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._main, name=THREAD_NAME, daemon=True)
+        self._thread = BackgroundThread(self._main, THREAD_NAME)
         _open.value.add(self)
         self._thread.start()
 
