@@ -175,6 +175,7 @@ class Provider(Protocol):
     cannot follow this `SearchSpec` beside these other tools. `price(usage)` gives the dollars for
     one request; without it, the price is looked up by `name` and any `vendor`. In a session, a call
     with no id gets a random one; or if `numbers_calls` is true, as for a test, the next in order.
+    If `ignores_requests` is true, as for a recording, a failure is not answered with a shorter one.
     """
 
     def stream(self, request: ModelRequest) -> AsyncGenerator[ReplyItem, None]:

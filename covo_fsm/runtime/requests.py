@@ -87,6 +87,8 @@ class TurnRequests(Requests):
         )
 
     def reduce(self, model: Provider, failed: Attempt) -> bool:
+        if getattr(model, "ignores_requests", False):
+            return False
         search = self._search(model)
         whole = self._whole[search.limits.stripped, search.limits.withheld]
         return search.guess_again(whole, failed)

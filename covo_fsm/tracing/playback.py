@@ -59,6 +59,8 @@ class ReplayProvider:
         rejection: Of the latest reply, if it was withheld.
     """
 
+    ignores_requests = True  # only the recording says whether a failure was tried again
+
     def __init__(self, run: RecordedRun, withheld: bool = False) -> None:
         if not isinstance(run, RecordedRun):
             raise covo.UsageError(f"runs come from Traces.load or RecordedRun.read: {run!r:.60}")

@@ -122,6 +122,25 @@ DECISIONS = {
 }
 
 
+@pytest.mark.parametrize(
+    "error",
+    [
+        ProviderError("away", status_code=503, retryable=True, retry_after=0),
+        ProviderError("no such model", status_code=404),
+        ProviderError("oops", status_code=400),
+        ProviderError("invalid image", status_code=400),
+        ContextOverflow("too long"),
+    ],
+    ids=str,
+)
+async def test_runs_that_fail_for_good_replay_the_same(db, error):
+    agent = db.agent([call("work", how="draw", waits=0), *[error] * 200], **parts())
+    for _ in range(3):
+        with pytest.raises(ProviderError):
+            await agent.run("Go on. " * 500, session_id="s")
+    await replays_the_same(db)
+
+
 @settings(max_examples=settings().max_examples * 6 // 5)
 @example([[call("work", how="fine", waits=2)] * 2], [], False, 9)
 @example([[call("pay", amount=5, pin_token=1234)] * 3], ["continue", "edit", "reject"], False, None)
