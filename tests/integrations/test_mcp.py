@@ -207,6 +207,11 @@ HIDDEN = "[The result has {} content that cannot be shown.]"
         ([words("a")], {"text": "a", "lines": 1}, {"text": "a", "lines": 1}),
         ([words("a"), words("Cut.")], {"result": "a"}, 'Cut.\n{"result": "a"}'),
         ([], {"error": ""}, {"error": ""}),
+        ([], {"result": None}, None),
+        ([], {"result": False}, False),
+        ([words("false")], None, False),
+        ([words("true")], None, True),
+        ([words("false")], {"result": "false"}, "false"),
         (
             [words("See:"), {"type": "resource", "resource": {"uri": "a:b", "text": "in"}}],
             None,
@@ -384,6 +389,18 @@ async def test_a_lost_call_counts_against_a_limit_and_a_refused_one_does_not(ser
     async with Agent(model, extensions=[server()], rules=[at_most(1, ["refuse", "die"])]) as agent:
         result = await agent.run("Go")
     assert server.calls() == ["refuse", "die"] and "Refused by the rule" in result.messages[-2].text
+
+
+async def test_a_call_that_the_server_reports_as_failed_may_have_taken_effect(server):
+    failing = call("reply", isError=True, content=[words("Paid, and then the mail failed.")])
+    model = ScriptedProvider([failing, failing, "Done."])
+    async with Agent(model, extensions=[server()], rules=[at_most(1, "reply")]) as agent:
+        result = await agent.run("Go")
+    assert server.calls() == ["reply"]
+    assert (result.messages[2].text, result.messages[2].in_doubt) == (
+        "Paid, and then the mail failed.",
+        True,
+    )
 
 
 async def test_after_a_death_between_calls_the_next_ones_share_one_new_server(agent, server):

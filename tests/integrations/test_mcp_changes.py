@@ -8,6 +8,7 @@ import pytest
 from covo_fsm import Agent, Approve
 from covo_fsm.integrations.mcp import link
 from covo_fsm.policies import ToolSearch
+from covo_fsm.rules import only
 from covo_fsm.testing import ScriptedProvider, call
 from tests.integrations.test_mcp import Server, server  # noqa: F401
 
@@ -124,3 +125,23 @@ async def test_a_search_finds_a_new_tool(changing):
         result = await agent.run("Go.")
     assert offered(model)[-1] == ["search_tools", "weather"]
     assert result.messages[-2].text == "weather {}"
+
+
+@pytest.mark.parametrize(
+    ("result", "is_check"),
+    [
+        ({"anyOf": [{"type": "boolean"}, {"type": "null"}], "title": "Result"}, True),
+        ({"type": ["null", "boolean"]}, True),
+        ({"type": ["string", "null"]}, False),
+        (True, False),
+    ],
+)
+async def test_null_from_a_tool_whose_schema_is_a_bool_has_failed(changing, result, is_check):
+    schema = {"type": "object", "properties": {"result": result}}
+    tools = [{"name": name, "inputSchema": {"type": "object"}} for name in ("reply", "pay")]
+    answer_with(changing, {"result": {"tools": [tools[0] | {"outputSchema": schema}, tools[1]]}})
+    script = [call("reply", structuredContent={"result": None}), call("pay"), "Done."]
+    options = {"extensions": [changing("changing")], "rules": [only("pay", after="reply")]}
+    async with Agent(ScriptedProvider(script), **options) as agent:
+        assert (await agent.run("Go.")).messages[2].text == "null"
+    assert changing.calls() == (["reply"] if is_check else ["reply", "pay"])

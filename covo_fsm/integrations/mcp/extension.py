@@ -6,11 +6,11 @@ import weakref
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Unpack
 
-from covo_fsm import Agent, RunContext, Tool, ToolContext, ToolError, ToolOptions, UsageError
+from covo_fsm import Agent, OutcomeUnknown, RunContext, Tool, ToolContext, ToolOptions, UsageError
 from covo_fsm._support.log import log
 from covo_fsm.integrations.mcp.link import Link
 from covo_fsm.integrations.mcp.listing import Listed
-from covo_fsm.integrations.mcp.results import text_of, value_of
+from covo_fsm.integrations.mcp.results import is_verdict, text_of, value_of
 from covo_fsm.integrations.mcp.transports import Http, Stdio
 
 TOOL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")  # what every provider takes
@@ -131,11 +131,13 @@ class MCPTools:
         async def call(_covo_fsm_context: ToolContext[Any], /, **arguments: Any) -> Any:
             context = _covo_fsm_context
             result = await self._link.call(name, arguments, context.update, context.timeout)
-            if result.is_error:
+            if result.is_error:  # which a server also sends for a crash halfway through
                 text = self._server._masked(text_of(value_of(result)))
-                raise ToolError(text or "The tool failed.")
+                raise OutcomeUnknown(text or "The tool failed.")
             return value_of(result)
 
+        if is_verdict(listed.get("outputSchema")):
+            call.__annotations__["return"] = bool | None
         description, schema = listed.get("description") or "", listed.get("inputSchema", {})
         return Tool(_fitting(self._prefix + name), description, schema, call, **options)
 

@@ -12,6 +12,8 @@ from covo_fsm import Image
 # What every provider takes. Any other attachment could end the run, so it is only mentioned.
 IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 HIDDEN = "[The result has {} content that cannot be shown.]"
+VERDICT_TYPES = ("boolean", ["boolean", "null"], ["null", "boolean"])
+OPTIONAL_VERDICTS = [[{"type": name} for name in names] for names in VERDICT_TYPES[1:]]
 
 
 def value_of(result: types.CallToolResult) -> Any:
@@ -19,9 +21,19 @@ def value_of(result: types.CallToolResult) -> Any:
     parts: list[Any] = [_part(block, is_alone=len(result.content) == 1) for block in result.content]
     if result.structured_content is not None:
         parts = _with_data(parts, result)
+    elif parts in (["true"], ["false"]):  # as text, a failed check would count as a success
+        return parts == ["true"]
     if len(parts) == 1:
         return parts[0]
     return parts if any(isinstance(part, Image) for part in parts) else text_of(parts)
+
+
+def is_verdict(schema: Any) -> bool:
+    """Whether a tool's output schema is that of a `bool`, or of `bool | None`."""
+    match schema:
+        case {"properties": {"result": dict(result), **others}} if not others:
+            return result.get("type") in VERDICT_TYPES or result.get("anyOf") in OPTIONAL_VERDICTS
+    return False
 
 
 def text_of(value: Any) -> str:
@@ -47,7 +59,7 @@ def _with_data(parts: list[Any], result: types.CallToolResult) -> list[Any]:
         if blocks and value in (blocks, _only(blocks)):
             return parts
         joined = [gap.join(texts) for gap in ("", "\n", "\n\n") if texts]
-        if value in (texts, parsed, _only(parsed), *joined):
+        if value in (texts, parsed, _only(parsed), *joined) or (key == "result" and not texts):
             says_all = key == "result" or isinstance(value, str)  # {"count": 7} says more than 7
             return [value if says_all else data, *images]
     if data == parsed:  # a list, with a block for each item
