@@ -9,7 +9,7 @@ from covo_fsm.hooks.chain import name_of
 from covo_fsm.rules import Rule
 from covo_fsm.rules.rulebook import Rulebook, listed_rules
 from covo_fsm.tools.definition import Tool
-from covo_fsm.tools.signature import Signature
+from covo_fsm.tools.signature import Signature, hint_of_value
 
 Reaches = Iterable[str | Callable[..., Any]]
 
@@ -56,7 +56,7 @@ def may_return_false(tool: Tool) -> bool:
 
 
 def _has_false(hint: Any) -> bool:
-    origin = get_origin(hint)
+    origin = get_origin(hint := hint_of_value(hint))
     if origin is None:
         if hint is None or not isinstance(hint, type):
             return hint is not None  # a type variable or an alias, which may stand for anything
@@ -67,9 +67,5 @@ def _has_false(hint: Any) -> bool:
             return any(value is False for value in get_args(hint))
         case "Union" | "UnionType":
             return any(map(_has_false, get_args(hint)))
-        case "Annotated":
-            return _has_false(get_args(hint)[0])
-        case "Awaitable" | "Coroutine" | "Future" | "Task":
-            return _has_false(get_args(hint)[-1])
         case _:
             return not isinstance(origin, type)

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import cached_property, partial
 from typing import (
-    Annotated,
     Any,
     Concatenate,
     Generic,
@@ -14,8 +13,6 @@ from typing import (
     Self,
     TypedDict,
     Unpack,
-    get_args,
-    get_origin,
     overload,
 )
 
@@ -28,7 +25,7 @@ from covo_fsm.hooks.contexts import RunContext, ToolContext
 from covo_fsm.hooks.extensions import ToolHook
 from covo_fsm.model import ToolSpec
 from covo_fsm.tools.parameters import HintedParameters, Parameters
-from covo_fsm.tools.signature import Signature
+from covo_fsm.tools.signature import Signature, hint_of_value
 from covo_fsm.tools.validation import Invalid, NoSchema, check_schema
 
 P = ParamSpec("P", default=...)
@@ -182,10 +179,7 @@ class Tool(Generic[P, R]):
     @cached_property
     def is_check(self) -> bool:
         """Whether it is declared to return a `bool`. Then `None`, 0 and "" count as `False` too."""
-        hint = Signature(self.func, {}).return_hint()
-        while get_origin(hint) is Annotated:
-            hint = get_args(hint)[0]
-        return hint in (bool, bool | None)
+        return hint_of_value(Signature(self.func, {}).return_hint()) in (bool, bool | None)
 
     def is_same_as(self, other: "Tool") -> bool:
         """Whether both are made alike of one function, as two lookups of a method's tool are."""

@@ -126,3 +126,14 @@ def _is_context_type(hint: Any) -> bool:
     if origin in (typing.Annotated, typing.Union, UnionType):
         return any(map(_is_context_type, get_args(hint)))
     return isinstance(origin, type) and issubclass(origin, RunContext)
+
+
+def hint_of_value(hint: Any) -> Any:
+    """A return annotation, less what only says how the value comes: `Annotated`, `Awaitable`."""
+    match getattr(typing.get_origin(hint), "__name__", ""), typing.get_args(hint):
+        case ("Annotated", (inner, *_)) | (
+            "Awaitable" | "Coroutine" | "Future" | "Task",
+            (*_, inner),
+        ):
+            return hint_of_value(inner)
+    return hint

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from collections.abc import Awaitable
 from datetime import datetime
 from decimal import Decimal
 from types import SimpleNamespace
@@ -467,7 +468,9 @@ async def test_what_is_no_yes_does_not_meet_only():
 
 
 @pytest.mark.parametrize("value", [None, 0, "", [], {}, "yes"], ids=repr)
-@pytest.mark.parametrize("hint", [bool, bool | None, Annotated[bool, "a check"], object])
+@pytest.mark.parametrize(
+    "hint", [bool, bool | None, Annotated[bool, "a check"], Awaitable[bool], object]
+)
 async def test_an_empty_value_from_a_check_is_false(hint, value):
     def verify():
         return value
