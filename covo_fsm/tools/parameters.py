@@ -1,6 +1,7 @@
 """From the arguments of a call to the keywords of a function, and the defaults that guards see."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from copy import deepcopy
 from functools import partial
 from typing import Annotated, Any, get_args, get_origin
@@ -23,7 +24,18 @@ class Parameters:
         self._validator = Validator(schema)
         self._signature = signature
         self.schema = self._validator.schema
-        self.defaults: Arguments = {}
+        self.defaults: Arguments = self._declared_defaults()
+
+    def _declared_defaults(self) -> Arguments:
+        """The function's own, or else the schema's. Not `None`, which may differ from no value."""
+        own = {p.name: p.default for p in self._signature.parameters if p.default is not p.empty}
+        defaults: Arguments = {}
+        for name, part in self.schema.get("properties", {}).items():
+            default = own.get(name, part.get("default") if isinstance(part, dict) else None)
+            if isinstance(default, str | int | float | list | dict) and self._signature.takes(name):
+                with suppress(UnfaithfulResult):
+                    defaults |= {name: data} if (data := as_data(default)) == default else {}
+        return defaults
 
     def keyword_of(self, name: str) -> str:
         """The function's own name for an argument."""
@@ -31,11 +43,29 @@ class Parameters:
 
     def parse(self, arguments: Any) -> tuple[Arguments, Arguments]:
         """Valid arguments as JSON data, and as the function's keywords. Raises `Invalid`."""
-        data = self._validator.validate(arguments)
+        try:
+            data = self._validator.validate(arguments)
+        except Invalid:
+            if not (shown := self._defaults_among(arguments)):
+                raise
+            # A schema may refuse its own default, or refuse it beside some other argument.
+            data = self._validator.validate({k: v for k, v in arguments.items() if k not in shown})
         for key in data:  # a schema is open to any key unless it says otherwise; a function is not
             if not self._signature.takes(key):
                 raise Invalid("there is no such parameter", [key])
         return data, dict(data)
+
+    def _defaults_among(self, arguments: Any) -> list[str]:
+        if not isinstance(arguments, dict):
+            return []
+        return [
+            name
+            for name, default in self.defaults.items()
+            if name in arguments
+            and isinstance(arguments[name], type(default))
+            and arguments[name] == default
+            and dumps(arguments[name]) == dumps(default)  # in Python, True == 1
+        ]
 
 
 class HintedParameters(Parameters):
@@ -55,6 +85,9 @@ class HintedParameters(Parameters):
         self._default_values = {f.name: f.default for f in fields if f.default is not REQUIRED}
         for name, default in self._default_values.items():
             self.defaults |= self._written(name, default)
+
+    def _declared_defaults(self) -> Arguments:
+        return {}  # they are written once the types are known
 
     def keyword_of(self, name: str) -> str:
         return self._keywords.get(name, name)
@@ -99,18 +132,6 @@ class HintedParameters(Parameters):
         if self._keywords:
             values = {self._keywords.get(name, name): value for name, value in values.items()}
         return data, values
-
-    def _defaults_among(self, arguments: Any) -> list[str]:
-        if not isinstance(arguments, dict):
-            return []
-        return [
-            name
-            for name, default in self.defaults.items()
-            if name in arguments
-            and isinstance(arguments[name], type(default))
-            and arguments[name] == default
-            and dumps(arguments[name]) == dumps(default)  # in Python, True == 1
-        ]
 
     def _written(self, name: str, value: Any, sent: Any = None) -> Arguments:
         """The argument that stands for this value, or none if JSON cannot say it in full."""
