@@ -229,6 +229,7 @@ class ToolResult(_Message):
         approved: Whether a person approved it.
         in_doubt: Whether it may have taken effect, although it is an error.
         is_text: Of a tool that ends the run: whether its value was a `str`, whatever that spells.
+        is_false: Whether rules count it as `False`, where its text alone would mislead an audit.
     """
 
     role: ClassVar[Literal["tool"]] = "tool"
@@ -241,6 +242,7 @@ class ToolResult(_Message):
     approved: bool = field(default=False, eq=False, metadata=WRITTEN_IF_SET)
     in_doubt: bool = field(default=False, eq=False, metadata=WRITTEN_IF_SET)
     is_text: bool = field(default=False, eq=False, metadata=WRITTEN_IF_SET)
+    is_false: bool | None = field(default=None, eq=False, metadata=WRITTEN_IF_SET)
 
 
 Message = UserMessage | AssistantMessage | ToolResult

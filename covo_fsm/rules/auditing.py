@@ -193,7 +193,8 @@ def _ending(result: ToolResult) -> tuple[Outcome, str]:
     text = notes.without_edit(result.text)[0]
     if result.is_error or result.in_doubt:
         return "unknown" if notes.leaves_doubt(result) else "nothing", text
-    return "false" if text == "false" else "returned", text
+    is_false = text == "false" if result.is_false is None else result.is_false
+    return "false" if is_false else "returned", text
 
 
 def _ending_of(end: e.ToolExecutionEnd) -> tuple[Outcome, str]:

@@ -26,6 +26,7 @@ from covo_fsm.rules.rulebook import Rulebook
 from covo_fsm.rules.selection import Call, holds, selects
 
 Outcome = Literal["returned", "false", "nothing", "unknown"]
+FALSE_TEXTS = ("false", "False", "null", "0", "0.0", "", "[]", "{}")  # as the result of a check
 Memory = dict[str, dict[str, Any]]
 Count = tuple[str, str]  # a rule's name, and a key
 

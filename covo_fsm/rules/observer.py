@@ -19,14 +19,12 @@ from attrs import define, evolve, field, frozen
 from covo_fsm._support.callbacks import awaited
 from covo_fsm._support.json import json_copy
 from covo_fsm.errors import InvalidArguments
-from covo_fsm.rules.case import Outcome
+from covo_fsm.rules.case import FALSE_TEXTS, Outcome
 from covo_fsm.rules.declaring import Rule
 from covo_fsm.rules.keys import ANY_KEY, ONE_KEY, key_of
 from covo_fsm.rules.selection import Call, Selection, as_verdict
 from covo_fsm.rules.values import as_read
 from covo_fsm.tools.definition import Tool
-
-EMPTY_RESULTS = ("null", "0", "0.0", "", "[]", "{}")
 
 
 @frozen
@@ -117,7 +115,7 @@ class Observer:
         seen = self._in_doubt.get(key)
         if seen is None or (outcome == "nothing" and seen.ended):  # its first start still counts
             return
-        if outcome == "returned" and seen.is_check and result in EMPTY_RESULTS:
+        if outcome == "returned" and seen.is_check and result in FALSE_TEXTS:
             outcome = "false"
         seen.outcome, seen.ended = outcome, next(self._clock)
         if outcome != "unknown":

@@ -1,13 +1,14 @@
 """Which of the four outcomes a call had. Doubt counts against the model."""
 
+from collections.abc import Sequence
 from types import NoneType
 from typing import Any
 
 from covo_fsm.errors import Deny, OutcomeUnknown, ToolError
 from covo_fsm.hooks.contexts import ToolContext
-from covo_fsm.rules.case import Outcome
+from covo_fsm.rules.case import FALSE_TEXTS, Outcome
 from covo_fsm.tools.definition import Tool
-from covo_fsm.tools.execution import Execution
+from covo_fsm.tools.execution import Execution, FunctionCall
 
 MAY_BE_EMPTY = (NoneType, int, float, str, list, tuple, set, dict)
 
@@ -29,8 +30,7 @@ def outcome_of(
     attempts = execution.attempts if execution else []
     is_answered = context.status == "completed" and not is_refused
     if is_answered and (not attempts or attempts[-1].is_complete):  # middleware may stand in
-        values = [context.result, *(attempt.value for attempt in attempts[-1:])]
-        return "false" if any(_is_false(value, tool) for value in values) else "returned"
+        return "false" if has_returned_false(context.result, attempts, tool) else "returned"
     if has_run_before or len(attempts) > 1 or context.call_id in context._host.with_effects:
         return "unknown"
     if not attempts:
@@ -40,8 +40,18 @@ def outcome_of(
     return "nothing" if declined else "unknown"
 
 
+def has_returned_false(result: object, attempts: Sequence[FunctionCall], tool: Tool | None) -> bool:
+    """Whether the function gave `False`, or middleware did in its place."""
+    return _is_false(result, tool) or bool(attempts and _is_false(attempts[-1].value, tool))
+
+
 def _is_false(value: object, tool: Tool | None) -> bool:
     if type(value).__name__ in ("bool", "bool_"):  # NumPy has one of its own
         return not value
-    # `user and user.code == code` gives `None` for a stranger.
-    return isinstance(value, MAY_BE_EMPTY) and not value and tool is not None and tool.is_check
+    # `user and user.code == code` gives `None` for a stranger, and a browser can only send text.
+    is_empty = (
+        value in FALSE_TEXTS
+        if type(value) is str
+        else isinstance(value, MAY_BE_EMPTY) and not value
+    )
+    return is_empty and tool is not None and tool.is_check

@@ -31,7 +31,7 @@ from covo_fsm.rules.case import Count
 from covo_fsm.runtime.answers import as_possible_output
 from covo_fsm.runtime.config import Config
 from covo_fsm.runtime.moves import CallEnding
-from covo_fsm.runtime.outcomes import outcome_of
+from covo_fsm.runtime.outcomes import has_returned_false, outcome_of
 from covo_fsm.runtime.passage import News, Passage
 from covo_fsm.runtime.recorder import Recorder
 from covo_fsm.runtime.run import Run
@@ -267,7 +267,11 @@ class Call(InnerScope):
                 as_run = await self._as_run(execution)
                 await self._pause(state="deferred", data=data, arguments=as_run)
                 return
-            self._conclude(*await rendered(context.result), is_error=False)
+            text, attachments = await rendered(context.result)
+            self._conclude(text, attachments, is_error=False)
+            is_false = has_returned_false(context.result, execution.attempts, execution.tool)
+            if is_false != (text == "false") and self._result:
+                self._result = evolve(self._result, is_false=is_false)
             if execution.tool.options.ends_run and self._result:
                 self._result = as_possible_output(self.run, self._result, context.result)
             self._leave_out_unsendable()

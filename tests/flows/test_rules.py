@@ -22,10 +22,13 @@ from covo_fsm import (
     OutcomeUnknown,
     ReplyRejected,
     RunDenied,
+    Tool,
     ToolContext,
     ToolError,
     UsageError,
     UserMessage,
+    from_json,
+    to_json,
     tool,
 )
 from covo_fsm.policies import RetryMiddleware
@@ -467,7 +470,7 @@ async def test_what_is_no_yes_does_not_meet_only():
         )
 
 
-@pytest.mark.parametrize("value", [None, 0, "", [], {}, "yes"], ids=repr)
+@pytest.mark.parametrize("value", [None, 0, "", [], {}, "false", "yes"], ids=repr)
 @pytest.mark.parametrize(
     "hint", [bool, bool | None, Annotated[bool, "a check"], Awaitable[bool], object]
 )
@@ -480,7 +483,7 @@ async def test_an_empty_value_from_a_check_is_false(hint, value):
 
     verify.__annotations__ = {"return": hint}
     rule, script = only(pay, after=verify), [call("verify"), call("pay"), "Done."]
-    has_passed = bool(value) or hint is object
+    has_passed = value == "yes" or hint is object
     flow = Flow()
     flow.stage("identify")
     flow.stage("serve")
@@ -490,7 +493,31 @@ async def test_an_empty_value_from_a_check_is_false(hint, value):
     assert (result.messages[-2].text == "Paid.") is has_passed
     assert result.stage == ("serve" if has_passed else "identify")
     unguarded = await Agent(ScriptedProvider(script), tools=[verify, pay]).run("Go.")
-    assert len(audit([rule], unguarded.messages)) == (not has_passed)
+    stored = [from_json(to_json(message)) for message in unguarded.messages]
+    for each in rule, only("pay", after="verify"):
+        assert len(audit([each], stored)) == (not has_passed)
+
+
+@pytest.mark.parametrize("is_in_schema", [True, False])
+@pytest.mark.parametrize("default", [5, "none"], ids=["valid", "outside the schema"])
+async def test_rules_and_people_see_the_defaults_of_a_written_schema(is_in_schema, default):
+    paid = []
+
+    def pay(euros=default):
+        paid.append(euros)
+
+    euros = {"type": "integer"} | ({"default": default} if is_in_schema else {})
+    schema = {"properties": {"euros": euros, "note": {"type": "string", "default": None}}}
+    func = (lambda **arguments: pay(**arguments)) if is_in_schema else pay
+    agent = Agent(
+        ScriptedProvider([call("pay"), call("pay", euros=default), "Done."]),
+        tools=[Tool("pay", "Pays.", schema, func, needs_approval=True)],
+        rules=[at_most(1, "pay", same="euros")],
+    )
+    (pending,) = (await agent.run("Go.", session_id="s")).pending
+    assert pending.arguments == {"euros": default}
+    result = await agent.resume("s", {pending.id: Approve()})
+    assert paid == [default] and "Refused by the rule" in result.messages[-2].text
 
 
 async def test_rules_read_a_result_without_the_note_of_an_edit():
