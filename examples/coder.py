@@ -150,6 +150,8 @@ def say(text, end="\n"):
 def show(event):
     if event.type == "message_update" and event.kind == "text":
         say(event.delta, end="")
+    elif event.type == "message_start" and event.attempt > 1:
+        say(" [trying again]")
     elif event.type == "history_append" and event.message.role == "assistant":
         say("", end="\n" if event.message.text else "")
     elif event.type == "tool_execution_start":

@@ -10,7 +10,7 @@ from django.views.decorators.http import require_POST
 from django_shop.agent import agent, run_options
 from django_shop.tasks import answer
 
-from covo_fsm import CovoError, MessageUpdate, SessionBusy
+from covo_fsm import CovoError, MessageEnd, MessageUpdate, SessionBusy
 
 TEXT = "text/plain; charset=utf-8"
 
@@ -23,8 +23,10 @@ def apology(error):
     return HttpResponse("Sorry, that did not work.", TEXT, status=500)
 
 
-def is_text(event):
-    return isinstance(event, MessageUpdate) and event.kind == "text"
+def words_of(event):
+    if isinstance(event, MessageEnd) and event.status != "completed":
+        return " [interrupted]\n"  # the model may begin its reply again
+    return event.delta if isinstance(event, MessageUpdate) and event.kind == "text" else ""
 
 
 def ask(request):
@@ -49,7 +51,7 @@ def stream(request):
     def words():
         try:
             with agent.stream_sync(request.POST["text"], **run_options(request.user)) as run:
-                yield from (event.delta for event in run if is_text(event))
+                yield from filter(None, map(words_of, run))
         except CovoError as error:
             yield apology(error).content
 
@@ -64,8 +66,8 @@ async def stream_async(request):
         try:
             async with agent.stream(request.POST["text"], **options) as run:
                 async for event in run:
-                    if is_text(event):
-                        yield event.delta
+                    if text := words_of(event):
+                        yield text
         except CovoError as error:
             yield apology(error).content
 

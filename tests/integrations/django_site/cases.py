@@ -3,6 +3,7 @@
 import asyncio
 import threading
 import time
+from unittest import mock
 
 from asgiref.sync import ThreadSensitiveContext, async_to_sync, sync_to_async
 from django.contrib.auth.models import User
@@ -11,8 +12,9 @@ from django.db.backends.signals import connection_created
 from django.test import TestCase, TransactionTestCase
 from django.utils import timezone, translation
 from django.utils.functional import SimpleLazyObject
+from django_shop import views
 
-from covo_fsm import Agent, Deny, ToolContext, ToolError, tool
+from covo_fsm import Agent, Deny, ProviderError, ToolContext, ToolError, tool
 from covo_fsm.testing import ScriptedProvider, call
 
 
@@ -69,6 +71,13 @@ class InTheTestsTransaction(TestCase):
         for name, way in SYNC_WAYS.items():
             with self.subTest(name):
                 assert way(calling(count, count_async)).output == "1 1"
+
+    def test_the_examples_stream_marks_a_reply_that_begins_again(self):
+        cut = ProviderError("cut", retryable=True, retry_after=0)
+        agent = Agent(ScriptedProvider([["It is 8", cut], "It is 80."]))
+        with mock.patch.object(views, "agent", agent):
+            response = views.stream(mock.Mock(user=self.ada, POST={"text": "How much?"}))
+            assert b"".join(response) == b"It is 8 [interrupted]\nIt is 80."
 
     async def test_so_they_do_in_an_async_test(self):
         assert (await calling(count, count_async).run("go")).output == "1 1"
