@@ -19,7 +19,7 @@ from covo_fsm.integrations.agui.content import MEDIA_TYPES, Attachments
 from covo_fsm.integrations.agui.inbound import (
     Authenticate,
     Caller,
-    RunInput,
+    RunAgentInput,
     ThreadInput,
     identify,
     read_body,
@@ -30,7 +30,7 @@ from covo_fsm.integrations.agui.outbound import UNFINISHED, encode, ending_of, i
 from covo_fsm.integrations.agui.threads import BUSY, Threads
 from covo_fsm.integrations.agui.transcript import Disclosure, Transcript
 
-Body = TypeVar("Body", RunInput, ThreadInput)
+Body = TypeVar("Body", RunAgentInput, ThreadInput)
 
 
 class AGUIApp:
@@ -103,7 +103,7 @@ class AGUIApp:
         await self._app(scope, receive, send)
 
     async def _run(self, request: Request) -> Response:
-        caller, body = await self._read(request, RunInput)
+        caller, body = await self._read(request, RunAgentInput)
         session = caller.session_of(body.thread_id)
         tools = self._browser_tools.for_run(self._agent, body.tools or ())
         options = {"tools": tools, "deps": await self._deps(caller, body.page_data)}
@@ -155,7 +155,11 @@ class AGUIApp:
         return caller.deps
 
     async def _respond(
-        self, body: RunInput | ThreadInput, source: Broadcast | SessionView, session: str, deps: Any
+        self,
+        body: RunAgentInput | ThreadInput,
+        source: Broadcast | SessionView,
+        session: str,
+        deps: Any,
     ) -> Response:
         listener = Listener(body.thread_id, body.run_id, self._keep_alive)
         if isinstance(source, Broadcast):

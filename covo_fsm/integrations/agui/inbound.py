@@ -102,8 +102,8 @@ class _Resume(msgspec.Struct, rename="camel"):
     payload: msgspec.Raw = msgspec.Raw(b"{}")
 
 
-class RunInput(msgspec.Struct, rename="camel", forbid_unknown_fields=True):
-    """A `RunAgentInput`."""
+class RunAgentInput(msgspec.Struct, rename="camel", forbid_unknown_fields=True):
+    """The body of a request for a run, under the protocol's name."""
 
     thread_id: str
     run_id: str
@@ -195,7 +195,7 @@ def parsed(what: str, data: bytes | bytearray | msgspec.Raw, shape: Any) -> Any:
         raise HTTPException(422, f"{what} is not valid JSON: {error}") from None
 
 
-def decisions_in(body: RunInput, user: str) -> dict[str, Decision]:
+def decisions_in(body: RunAgentInput, user: str) -> dict[str, Decision]:
     """The decisions by interrupt id. Only an explicit `"approved": true` approves."""
     decisions = {entry.interrupt_id: _decision(entry, user) for entry in body.resume or ()}
     if len(decisions) < len(body.resume or ()):

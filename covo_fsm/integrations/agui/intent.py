@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 
 from covo_fsm import Decision, Prompt, Reject, Result, SessionView, UserMessage, call_notes
 from covo_fsm.integrations.agui.content import Attachments, Parts, gist
-from covo_fsm.integrations.agui.inbound import RunInput, Sent, decisions_in
+from covo_fsm.integrations.agui.inbound import RunAgentInput, Sent, decisions_in
 from covo_fsm.integrations.agui.ledger import Ledger, Receipt, digest
 from covo_fsm.integrations.agui.outbound import interrupt_id
 from covo_fsm.integrations.agui.transcript import STORED, Transcript
@@ -49,7 +49,7 @@ class Reading:
 
     def __init__(
         self,
-        body: RunInput,
+        body: RunAgentInput,
         user: str,
         thread: SessionView,
         transcript: Transcript,
