@@ -14,6 +14,7 @@ from covo_fsm.messages import ToolCall, ToolResult
 from covo_fsm.result import Result
 from covo_fsm.runtime.answers import as_possible_output
 from covo_fsm.runtime.moves import CallEnding, Write
+from covo_fsm.runtime.outcomes import marked_if_misleading
 from covo_fsm.runtime.passage import Passage
 from covo_fsm.runtime.recorder import Also, Recorder
 from covo_fsm.runtime.run import Delivery, Run
@@ -73,6 +74,7 @@ async def deliver(run: Run, recorder: Recorder, call_id: str, delivery: Delivery
     result = evolve(delivery.result, name=call.name, approved=context.approved)
     if isinstance(decision, Result) and not decision.is_error:
         context._result = decision.value
+        result = marked_if_misleading(result, decision.value, run.config.tools.get(call.name))
         result = as_possible_output(run, result, decision.value)
         context._ended("completed", None)
 

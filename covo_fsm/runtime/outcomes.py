@@ -4,11 +4,15 @@ from collections.abc import Sequence
 from types import NoneType
 from typing import Any
 
+from attrs import evolve
+
 from covo_fsm.errors import Deny, OutcomeUnknown, ToolError
 from covo_fsm.hooks.contexts import ToolContext
+from covo_fsm.messages import ToolResult
 from covo_fsm.rules.case import FALSE_TEXTS, Outcome
 from covo_fsm.tools.definition import Tool
 from covo_fsm.tools.execution import Execution, FunctionCall
+from covo_fsm.tools.notes import without_edit
 
 MAY_BE_EMPTY = (NoneType, int, float, str, list, tuple, set, dict)
 
@@ -30,7 +34,7 @@ def outcome_of(
     attempts = execution.attempts if execution else []
     is_answered = context.status == "completed" and not is_refused
     if is_answered and (not attempts or attempts[-1].is_complete):  # middleware may stand in
-        return "false" if has_returned_false(context.result, attempts, tool) else "returned"
+        return "false" if _has_returned_false(context.result, attempts, tool) else "returned"
     if has_run_before or len(attempts) > 1 or context.call_id in context._host.with_effects:
         return "unknown"
     if not attempts:
@@ -40,9 +44,18 @@ def outcome_of(
     return "nothing" if declined else "unknown"
 
 
-def has_returned_false(result: object, attempts: Sequence[FunctionCall], tool: Tool | None) -> bool:
+def marked_if_misleading(
+    result: ToolResult, value: object, tool: Tool | None, attempts: Sequence[FunctionCall] = ()
+) -> ToolResult:
+    """An audit has only the stored result, so that says if it was `False` where its text fails."""
+    is_false = _has_returned_false(value, attempts, tool)
+    text = without_edit(result.text)[0]
+    return result if is_false == (text == "false") else evolve(result, is_false=is_false)
+
+
+def _has_returned_false(value: object, attempts: Sequence[FunctionCall], tool: Tool | None) -> bool:
     """Whether the function gave `False`, or middleware did in its place."""
-    return _is_false(result, tool) or bool(attempts and _is_false(attempts[-1].value, tool))
+    return _is_false(value, tool) or bool(attempts and _is_false(attempts[-1].value, tool))
 
 
 def _is_false(value: object, tool: Tool | None) -> bool:

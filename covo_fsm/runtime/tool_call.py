@@ -31,7 +31,7 @@ from covo_fsm.rules.case import Count
 from covo_fsm.runtime.answers import as_possible_output
 from covo_fsm.runtime.config import Config
 from covo_fsm.runtime.moves import CallEnding
-from covo_fsm.runtime.outcomes import has_returned_false, outcome_of
+from covo_fsm.runtime.outcomes import marked_if_misleading, outcome_of
 from covo_fsm.runtime.passage import News, Passage
 from covo_fsm.runtime.recorder import Recorder
 from covo_fsm.runtime.run import Run
@@ -268,12 +268,11 @@ class Call(InnerScope):
                 await self._pause(state="deferred", data=data, arguments=as_run)
                 return
             text, attachments = await rendered(context.result)
-            self._conclude(text, attachments, is_error=False)
-            is_false = has_returned_false(context.result, execution.attempts, execution.tool)
-            if is_false != (text == "false") and self._result:
-                self._result = evolve(self._result, is_false=is_false)
-            if execution.tool.options.ends_run and self._result:
-                self._result = as_possible_output(self.run, self._result, context.result)
+            result = self._conclude(text, attachments, is_error=False)
+            tool, value = execution.tool, context.result
+            self._result = marked_if_misleading(result, value, tool, execution.attempts)
+            if tool.options.ends_run:
+                self._result = as_possible_output(self.run, self._result, value)
             self._leave_out_unsendable()
         except (ToolError, Deny) as error:
             context._ended("denied" if isinstance(error, Deny) else "failed", error)
@@ -365,7 +364,7 @@ class Call(InnerScope):
 
     def _conclude(
         self, text: str, attachments: tuple[Image | File, ...] = (), is_error: bool = True
-    ) -> None:
+    ) -> ToolResult:
         call, decision = self.call, self._record.decision
         if isinstance(decision, Approve) and decision.arguments is not None:
             text = notes.with_edit(text, decision.arguments)
@@ -375,6 +374,7 @@ class Call(InnerScope):
         if is_error and outcome_of(self.context, self._execution, self._in_doubt) != "nothing":
             result = evolve(result, in_doubt=True)
         self._result = result
+        return result
 
     async def _store(self) -> None:
         result, passage = self._result, self._passage

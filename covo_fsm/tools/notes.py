@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from attrs import evolve
+
 from covo_fsm._support.json import dumps, loads
 from covo_fsm.messages import Message, ToolCall, ToolResult, UserMessage
 from covo_fsm.sessions.records import OpenCall
@@ -66,7 +68,9 @@ def of_subagent(
 def of_late_result(call: ToolCall, result: ToolResult) -> UserMessage:
     """The news of a job's result. As JSON, its text cannot end the note and pose as the user."""
     outcome = "error" if result.is_error else "result"
-    facts = {"id": call.id, "tool": call.name, outcome: result.text}
+    facts: dict[str, object] = {"id": call.id, "tool": call.name, outcome: result.text}
+    if result.is_false is not None:
+        facts["is_false"] = result.is_false
     text = f"{LATE_RESULT}{dumps(facts).decode()}]"
     return UserMessage([text, *result.attachments] if result.attachments else text)
 
@@ -78,7 +82,8 @@ def late_result_in(message: Message) -> ToolResult | None:
             facts = loads(message.text.removeprefix(LATE_RESULT).removesuffix("]"))
             failed = "error" in facts
             text = facts["error" if failed else "result"]
-            return ToolResult(facts["id"], facts["tool"], text, failed, in_doubt=failed)
+            result = ToolResult(facts["id"], facts["tool"], text, failed, in_doubt=failed)
+            return evolve(result, is_false=facts.get("is_false"))
     return None
 
 

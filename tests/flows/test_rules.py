@@ -16,11 +16,13 @@ from covo_fsm import (
     Agent,
     ApprovalRequired,
     Approve,
+    Deferred,
     Deny,
     Flow,
     MaxTurnsExceeded,
     OutcomeUnknown,
     ReplyRejected,
+    Result,
     RunDenied,
     Tool,
     ToolContext,
@@ -496,6 +498,32 @@ async def test_an_empty_value_from_a_check_is_false(hint, value):
     stored = [from_json(to_json(message)) for message in unguarded.messages]
     for each in rule, only("pay", after="verify"):
         assert len(audit([each], stored)) == (not has_passed)
+
+
+@pytest.mark.parametrize("value", [None, 0, "", "false", False, True], ids=repr)
+@pytest.mark.parametrize("hint", [bool, object])
+@pytest.mark.parametrize("is_late", [False, True], ids=["awaited", "after a new prompt"])
+async def test_an_audit_reads_a_result_from_outside_as_the_engine_does(is_late, hint, value):
+    def verify():
+        raise Deferred
+
+    def pay():
+        return "Paid."
+
+    async def messages(rules):
+        script = [call("verify"), *["Wait."] * is_late, call("pay"), "Done."]
+        agent = Agent(ScriptedProvider(script), tools=[verify, pay], rules=rules)
+        (pending,) = (await agent.run("Go.", session_id="s")).pending
+        if is_late:
+            await agent.run("Well?", session_id="s")
+        await agent.resume("s", {pending.id: Result(value)})
+        return [from_json(to_json(message)) for message in await agent.history("s")]
+
+    verify.__annotations__ = {"return": hint}
+    rule = only("pay", after="verify")
+    has_passed = value is True or (hint is object and value is not False)
+    assert ((await messages([rule]))[-2].text == "Paid.") is has_passed
+    assert len(audit([rule], await messages([]))) == (not has_passed)
 
 
 @pytest.mark.parametrize("is_in_schema", [True, False])
