@@ -10,8 +10,8 @@ A call is counted before it starts, and the count is taken back if it did not ha
 needs no repair, and two calls that run side by side cannot both be the last that is allowed.
 """
 
-from collections.abc import Callable, Collection, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, Literal
 
 from attrs import asdict
@@ -75,23 +75,26 @@ class Case:
         self.asks, self._limits, self._remembering, self._paying = [], [], {}, []
         rules = self._rules.by_tool.get(call.name, ())
         for rule in rules:
-            if not await selects(rule.tools, call):
-                continue
-            own = await key(rule)
-            if rule.kind == "at_most":
-                self._remembering[rule.stored_as, own] = rule
-            if rule.kind == "always":
-                self._paying.append((rule.stored_as, own))
-            elif may_refuse and not await self._allows(rule, own, call):
-                if rule.otherwise == "deny":
-                    raise RuleBroken(rule)
-                self.asks.append(rule)
-            elif may_refuse and rule.kind != "only":
-                self._limits.append((rule, own))
+            with _blaming(rule):
+                if await selects(rule.tools, call):
+                    await self._submit_to(rule, await key(rule), call, may_refuse)
         for rule in rules:
-            if await selects(rule.after, call):  # a function may need the result, so it waits
-                own = ANY_KEY if callable(rule.same) else await key(rule)
-                self._remembering[rule.stored_as, own] = rule
+            with _blaming(rule):
+                if await selects(rule.after, call):  # a function may need the result, so it waits
+                    own = ANY_KEY if callable(rule.same) else await key(rule)
+                    self._remembering[rule.stored_as, own] = rule
+
+    async def _submit_to(self, rule: Rule, key: str, call: Call, may_refuse: bool) -> None:
+        if rule.kind == "at_most":
+            self._remembering[rule.stored_as, key] = rule
+        if rule.kind == "always":
+            self._paying.append((rule.stored_as, key))
+        elif may_refuse and not await self._allows(rule, key, call):
+            if rule.otherwise == "deny":
+                raise RuleBroken(rule)
+            self.asks.append(rule)
+        elif may_refuse and rule.kind != "only":
+            self._limits.append((rule, key))
 
     async def _allows(self, rule: Rule, key: str, call: Call) -> bool:
         if rule.kind != "only":
@@ -154,20 +157,20 @@ class Case:
 
         def news(stored: Call | None) -> Memory:
             changes = self._recounted(counts)
-            for name, key in self._paying if outcome == "returned" and may_pay else ():
-                changes.setdefault(name, {}).update(dict.fromkeys((key, ANY_KEY)))
-            for name, key in counts:  # a debt stands, though one was paid while the call ran
-                if self._rules.by_name[name].kind == "always" and not self._paying:
-                    changes.setdefault(name, {})[key] = max(self._count((name, key)), 1)
+            self._settle_debts(changes, counts, pays=outcome == "returned" and may_pay)
             for (name, key), rule in marks.items():
                 mark = asdict(stored) if stored and rule.where else {"name": call and call.name}
                 changes.setdefault(name, {})[key] = mark
-            changes = self._changed(changes)
-            for name, key in self._tried - self.counted:
-                changes.setdefault(name, {}).setdefault(key, self._count((name, key)) or None)
-            return changes
+            return self._to_write(changes)
 
         return news
+
+    def _settle_debts(self, changes: Memory, counts: Collection[Count], pays: bool) -> None:
+        for name, key in self._paying if pays else ():
+            changes.setdefault(name, {}).update(dict.fromkeys((key, ANY_KEY)))
+        for name, key in counts:  # a debt stands, though one was paid while the call ran
+            if self._rules.by_name[name].kind == "always" and not self._paying:
+                changes.setdefault(name, {})[key] = max(self._count((name, key)), 1)
 
     @property
     def keeps_result(self) -> bool:
@@ -178,16 +181,31 @@ class Case:
         if key != ANY_KEY or call is None or not callable(rule.same):
             return key
         if call.result is not None:
-            return key_of(await awaited(rule.same(call)))
+            with _blaming(rule):
+                return key_of(await awaited(rule.same(call)))
         with suppress(Exception):  # it needs the result, and there is none
             if (value := await awaited(rule.same(call))) is not None:
                 return key_of(value)
         log.warning("the outcome of %s is unknown, so %s counts it for all", call.name, rule.name)
         return ANY_KEY
 
-    def _changed(self, news: Memory) -> Memory:
+    def _to_write(self, news: Memory) -> Memory:
+        """What differs from the memory, and the true count where a failed write may have landed."""
         changed = {
             name: {k: v for k, v in values.items() if self._memory.get(name, {}).get(k) != v}
             for name, values in news.items()
         }
+        for name, key in self._tried - self.counted:
+            changed.setdefault(name, {}).setdefault(key, self._count((name, key)) or None)
         return {name: values for name, values in changed.items() if values}
+
+
+@contextmanager
+def _blaming(rule: Rule) -> Iterator[None]:
+    """A traceback through a lambda does not say whose it is."""
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, Deny):
+            error.add_note(f"In the rule {rule.name}")
+        raise

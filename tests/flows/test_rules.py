@@ -472,6 +472,22 @@ async def test_what_is_no_yes_does_not_meet_only():
         )
 
 
+@pytest.mark.parametrize(
+    "rule",
+    [
+        only("pay", after="verify", where=lambda *_: 1 / 0, name="faulty"),
+        only("pay", after="verify", same=lambda _: 1 / 0, name="faulty"),
+        never(matching("pay", lambda _: 1 / 0), after="verify", name="faulty"),
+        never("pay", after=matching("verify", lambda _: 1 / 0), name="faulty"),
+    ],
+)
+async def test_an_error_in_a_function_names_its_rule(rule):
+    agent = shop(rules=[at_most(5, "pay"), rule, at_most(5, "verify")])
+    with pytest.raises(ZeroDivisionError) as failure:
+        await agent.play(calls("verify pay"))
+    assert failure.value.__notes__ == ["In the rule faulty"] and "pay" not in agent.ran
+
+
 @pytest.mark.parametrize("value", [None, 0, "", [], {}, "false", "yes"], ids=repr)
 @pytest.mark.parametrize(
     "hint", [bool, bool | None, Annotated[bool, "a check"], Awaitable[bool], object]
