@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from collections import deque
 from collections.abc import AsyncGenerator
 from contextlib import suppress
@@ -17,6 +18,7 @@ from covo_fsm.tracing.external_calls import LLM_CALL, usage_in
 from covo_fsm.tracing.recorded_run import RecordedRun
 
 PATIENCE = 0.2  # seconds to wait for what the new run should bring about by itself
+HTTP_STATUS = re.compile(r"HTTP ([1-9]\d\d): ")  # how the text of a `ProviderError` begins
 UNEXPECTED: dict[str, type[Exception]] = {
     covo.call_notes.FAILED: RuntimeError,
     covo.call_notes.UNREADABLE: covo.UnfaithfulResult,
@@ -29,6 +31,8 @@ def rebuilt(error: str | None, base: type[Exception], text: str | None = None) -
     known = getattr(covo, name, None)
     if not (isinstance(known, type) and issubclass(known, base)):
         known = type(name, (base,), {})
+    if issubclass(known, covo.ProviderError) and (status := HTTP_STATUS.match(said)):
+        return known(said[status.end() :], status_code=int(status[1]))
     return known(said if text is None else text)
 
 

@@ -141,6 +141,14 @@ async def test_runs_that_fail_for_good_replay_the_same(db, error):
     await replays_the_same(db)
 
 
+async def test_a_replayed_failure_has_its_status(db):
+    with pytest.raises(RateLimitError) as recorded:
+        await db.agent([RateLimitError("No credit.", status_code=429)]).run("Go.")
+    with pytest.raises(RateLimitError) as replayed:
+        await Agent(ReplayProvider(db.runs()[0])).run("Go.")
+    assert (replayed.value.status_code, str(replayed.value)) == (429, str(recorded.value))
+
+
 @settings(max_examples=settings().max_examples * 6 // 5)
 @example([[call("work", how="fine", waits=2)] * 2], [], False, 9)
 @example([[call("pay", amount=5, pin_token=1234)] * 3], ["continue", "edit", "reject"], False, None)
