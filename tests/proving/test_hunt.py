@@ -278,6 +278,8 @@ def test_a_text_that_must_fit_a_pattern_and_a_result_from_outside():
 
     holds = [only(charge, after=send)]
     hunted(lambda: Agent(tools=[send, charge], rules=holds), holds, [charge])
+    story = story_of(lambda: Agent(tools=[send, charge]), [never(charge, after=send)])
+    assert "approve" not in story
 
 
 def shop(unknown):

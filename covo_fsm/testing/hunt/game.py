@@ -204,7 +204,9 @@ class Game:
             if result is None or result.status != "paused":
                 return
             says_so = self._moves and self._moves[0] in ("reject", "ignore")
-            self.told.append(word := str(self._moves.popleft()) if says_so else "approve")
+            needs_approval = any(call.kind == "approval" for call in result.pending)
+            usual = "approve" if needs_approval else "the result comes"
+            self.told.append(word := str(self._moves.popleft()) if says_so else usual)
             if word == "ignore":
                 return
             decisions = {call.id: self._decision(call, word) for call in result.pending}
