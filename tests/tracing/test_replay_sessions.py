@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-from hypothesis import example, given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from covo_fsm import (
@@ -122,6 +122,8 @@ async def act(agent, action):
             await agent.resume("s", {c.id: decide(c) for c in (await agent.pending("s"))[:2]})
 
 
+@pytest.mark.usefixtures("quiet_log")
+@settings(max_examples=min(settings().max_examples, 2000))  # each replays a session four times
 @example([[call("note", waits=3), call("note", waits=9)]], [])
 @example(["word " * 600], [("prompt", [calls("verify pay")]), ("approve", ["word " * 600])] * 2)
 @given(st.lists(REPLIES, max_size=3), st.lists(STEPS, max_size=6))
