@@ -11,6 +11,7 @@ from os import PathLike
 from pathlib import Path
 from typing import NamedTuple
 
+from covo_fsm._support.log import log
 from covo_fsm._support.process import around_fork
 from covo_fsm.errors import StoreError, UsageError
 
@@ -52,6 +53,8 @@ class Database:
         """All of the block or none. Raises `StoreError` for whatever goes wrong with the file."""
         with self._lock:
             try:
+                if self._open and self._has_lost_its_file():
+                    self.close()
                 connection = self._open[0] if self._open else self._connect()
                 with connection:
                     # A writer takes the lock first: one that upgrades later is refused, not queued.
@@ -81,6 +84,14 @@ class Database:
         """Close the connection. The next transaction opens it again."""
         _close(self._lock, self._open)
 
+    def _has_lost_its_file(self) -> bool:
+        """SQLite would go on writing to a file that has been deleted, and that no one can read."""
+        with suppress(FileNotFoundError):
+            if os.path.samestat(self._file, os.stat(self.path)):
+                return False
+        log.warning("%s has been deleted or replaced, so it is opened anew", self.path)
+        return True
+
     def _link(self, timeout: float, mode: str = "rw") -> sqlite3.Connection:
         return sqlite3.connect(
             f"{self.path.as_uri()}?mode={mode}",
@@ -95,7 +106,7 @@ class Database:
         with _creating, suppress(FileExistsError):
             if self._create:  # SQLite gives its side files the same mode
                 os.close(os.open(self.path, os.O_CREAT | os.O_EXCL, 0o600))
-        self.path.stat()  # its error names the cause, and SQLite's does not
+        self._file = self.path.stat()  # its error names the cause, and SQLite's does not
         if self._create and not os.access(self.path, os.W_OK):
             # SQLite would leave read-only side files, which fail every write after a chmod too.
             raise PermissionError("the file is read-only")

@@ -177,3 +177,33 @@ async def test_loading_a_compacted_session_reads_nothing_that_was_replaced(store
     assert [message.text for message in result.messages] == ["Summary.", "Next.", "ok"]
     with pytest.raises(StoreError, match="malformed"):
         await store.read("s", superseded=True)
+
+
+def delete_files(store):
+    for file in list(store.path.parent.iterdir()):
+        file.unlink()
+
+
+@pytest.mark.parametrize("is_made_anew", [False, True])
+async def test_nothing_is_written_to_a_file_that_has_been_deleted(store, is_made_anew, caplog):
+    agent = Agent(ScriptedProvider(lambda request: "Hi."), store=store)
+    other = agent.evolve(store=SQLiteStore(store.path))
+    await agent.run("Old.", session_id="s")
+    delete_files(store)
+    expected = ["Other.", "Hi."] * is_made_anew + ["New.", "Hi."]
+    if is_made_anew:
+        await other.run("Other.", session_id="s")
+    result = await agent.run("New.", session_id="s")
+    assert [message.text for message in result.messages] == expected
+    assert [message.text for message in await other.history("s")] == expected
+    assert "has been deleted" in caplog.text
+    await other.store.aclose()
+
+
+async def test_a_run_fails_if_its_file_is_deleted(store):
+    def reset():
+        delete_files(store)
+
+    agent = Agent(ScriptedProvider([call("reset"), "Done."]), tools=[reset], store=store)
+    with pytest.raises(StoreError, match="no longer held"):
+        await agent.run("Go.", session_id="s")

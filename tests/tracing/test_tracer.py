@@ -463,3 +463,14 @@ def test_there_is_one_process_wide_tracer(tmp_path, monkeypatch):
     with pytest.raises(UsageError, match="set up already"):
         get_tracer(tmp_path / "b.db")
     assert list(tmp_path.iterdir()) == []
+
+
+async def test_a_file_that_has_been_deleted_is_begun_anew(db):
+    agent = db.agent(["One.", "Two."], system_prompt="Be brief.")
+    await agent.run("Go.", session_id="s")
+    for file in list(db.path.parent.iterdir()):
+        file.unlink()
+    result = await agent.run("Again.", session_id="s")
+    (run,) = db.runs()
+    assert run.run_id == result.run_id
+    (await replay(run, agent)).assert_same()
