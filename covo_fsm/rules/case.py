@@ -14,8 +14,6 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Literal
 
-from attrs import asdict
-
 from covo_fsm._support.callbacks import awaited
 from covo_fsm._support.json import json_copy
 from covo_fsm._support.log import log
@@ -24,6 +22,7 @@ from covo_fsm.rules.declaring import Rule
 from covo_fsm.rules.keys import ANY_KEY, ONE_KEY, key_of
 from covo_fsm.rules.rulebook import Rulebook
 from covo_fsm.rules.selection import Call, holds, selects
+from covo_fsm.rules.values import Reading
 
 Outcome = Literal["returned", "false", "nothing", "unknown"]
 FALSE_TEXTS = ("false", "False", "null", "0", "0.0", "", "[]", "{}")  # as the result of a check
@@ -105,9 +104,9 @@ class Case:
             return False
         if callable(rule.same) and key == key_of(None):  # the function has found nothing
             return False
-        if rule.where is None or earlier.keys() != {"name", "arguments", "result"}:
+        if rule.where is None or not {"arguments"} <= earlier.keys() <= set(Reading._fields):
             return rule.where is None
-        return await holds(rule.where, call, Call(**json_copy(earlier)))
+        return await holds(rule.where, call, Reading(**earlier).call())
 
     def _is_within_limit(self, rule: Rule, key: str) -> bool:
         counts = (rule.stored_as, key), (rule.stored_as, ANY_KEY)
@@ -141,7 +140,7 @@ class Case:
 
     async def at_end(
         self, call: Call | None, outcome: Outcome, may_pay: bool
-    ) -> Callable[[Call | None], Memory]:
+    ) -> Callable[[Reading | None], Memory]:
         """Find the keys that had to wait. Returns what gives the news, from the call as stored.
 
         `call` is `None` if its arguments can no longer be read.
@@ -155,12 +154,12 @@ class Case:
             if rule.kind == "only" and is_met:
                 marks[name, await self._late_key(rule, key, call)] = rule
 
-        def news(stored: Call | None) -> Memory:
+        def news(stored: Reading | None) -> Memory:
             changes = self._recounted(counts)
             self._settle_debts(changes, counts, pays=outcome == "returned" and may_pay)
             for (name, key), rule in marks.items():
-                mark = asdict(stored) if stored and rule.where else {"name": call and call.name}
-                changes.setdefault(name, {})[key] = mark
+                mark = stored._asdict() if stored and rule.where else {"name": call and call.name}
+                changes.setdefault(name, {})[key] = json_copy(mark)
             return self._to_write(changes)
 
         return news

@@ -17,13 +17,12 @@ from typing import Any
 from attrs import define, evolve, field, frozen
 
 from covo_fsm._support.callbacks import awaited
-from covo_fsm._support.json import json_copy
 from covo_fsm.errors import InvalidArguments
 from covo_fsm.rules.case import FALSE_TEXTS, Outcome
 from covo_fsm.rules.declaring import Rule
 from covo_fsm.rules.keys import ANY_KEY, ONE_KEY, key_of
 from covo_fsm.rules.selection import Call, Selection, as_verdict
-from covo_fsm.rules.values import as_read
+from covo_fsm.rules.values import Reading, as_read
 from covo_fsm.tools.definition import Tool
 
 
@@ -64,15 +63,13 @@ class Sighting:
     @classmethod
     def of(cls, id: str, name: str, arguments: Any, tool: Tool | None, *rest: Any) -> "Sighting":
         """With the `tool`, the arguments are read as its function would get them."""
-        values = arguments
+        values, read = arguments, Reading(name, arguments)
         with suppress(InvalidArguments):  # the tool may have changed since the call
             if tool is not None:
                 data, parsed = tool.parse(tool.defaults | arguments)
                 values = {key: parsed.get(tool.keyword_of(key), data[key]) for key in data}
-                arguments = as_read(tool, data, parsed)
-        return cls(
-            id, Call(name, json_copy(arguments)), values, bool(tool and tool.is_check), *rest
-        )
+                read = as_read(tool, data, parsed)
+        return cls(id, read.call(), values, bool(tool and tool.is_check), *rest)
 
 
 class Observer:

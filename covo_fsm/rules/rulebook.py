@@ -2,8 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import datetime, time, timedelta
+from decimal import Decimal
 from itertools import chain, combinations
-from typing import Any
+from types import NoneType, UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
 
 from covo_fsm.errors import UsageError
 from covo_fsm.rules.declaring import Rule
@@ -98,7 +101,7 @@ def _check_same(rule: Rule, same: str, tools: list[Tool]) -> None:
                 f"rule {rule.name!r}: {tool.name} has no argument {same!r}. "
                 f"It has: {', '.join(arguments) or 'none'}"
             )
-        if kinds := _types_of(arguments[same]):
+        if kinds := _not_text(tool.hints.get(same)) or _types_of(arguments[same]):
             types.append((tool.name, kinds))
     for (one, its), (other, theirs) in combinations(types, 2):
         if its.isdisjoint(theirs):
@@ -106,6 +109,18 @@ def _check_same(rule: Rule, same: str, tools: list[Tool]) -> None:
                 f"rule {rule.name!r}: {same!r} is of type {min(its)} in {one} and {min(theirs)} in "
                 f"{other}, so it is never the same. Make same= a function"
             )
+
+
+def _not_text(hint: Any) -> set[str]:
+    """The type of a parameter that is sent as text, but whose values never equal that text."""
+    if get_origin(hint) is Annotated:
+        return _not_text(get_args(hint)[0])
+    if get_origin(hint) in (Union, UnionType):
+        kinds = [_not_text(each) for each in get_args(hint) if each is not NoneType]
+        return set().union(*kinds) if all(kinds) else set()
+    if hint is Decimal:
+        return {"number"}
+    return {hint.__name__} if hint in (datetime, time, timedelta, bytes) else set()
 
 
 def _types_of(schema: Any) -> set[str]:

@@ -16,7 +16,7 @@ class Call:
 
     Attributes:
         name: The tool's name.
-        arguments: The validated arguments as JSON data, with their defaults.
+        arguments: The validated arguments as JSON data, with their defaults. A `Decimal` stays one.
         result: The result's text. `None` before the call, and if its outcome is unknown.
     """
 

@@ -14,8 +14,7 @@ from covo_fsm.hooks.host import Host
 from covo_fsm.messages import AssistantMessage, Message, ToolCall, ToolResult
 from covo_fsm.rules.case import Case, Count, Memory, Outcome, RuleBroken
 from covo_fsm.rules.declaring import Rule
-from covo_fsm.rules.selection import Call
-from covo_fsm.rules.values import as_read
+from covo_fsm.rules.values import Reading, as_read
 from covo_fsm.runtime.governor import Governor
 from covo_fsm.runtime.outcomes import outcome_of
 from covo_fsm.sessions.records import MemoryRecord, Record
@@ -67,14 +66,14 @@ class Passage:
         self._save = save or (lambda _, news: host.remember(news))
         self._execution: Execution | None = None
         self._arguments: Arguments | None = None  # as last judged
-        self._read: Arguments | None = None  # the same, as rules see them
+        self._read: Reading | None = None  # the same, as rules see them
         self._is_refused = False  # after middleware had changed them
         self._cases = {
             keeper: Case(rules, keeper.session.memory, context._record.counted)
             for keeper, rules in host.rulebooks.items()
             if context.name in rules.by_tool
         }
-        self._news: dict[Host, Callable[[Call | None], Memory]] = {}
+        self._news: dict[Host, Callable[[Reading | None], Memory]] = {}
 
     # Before the call
 
@@ -127,10 +126,11 @@ class Passage:
             return values[keyword] if keyword in values else tool.value_of(name, data)
 
         self._arguments = data
-        self._read = await _as_read(tool, data, values) if self._cases else data
+        if not self._cases:
+            return []
+        self._read = read = await _as_read(tool, data, values)
         for keeper, case in self._cases.items():
-            call = Call(tool.name, json_copy(self._read))
-            await self._heard_by(keeper, case.judge(call, value_of, may_refuse))
+            await self._heard_by(keeper, case.judge(read.call(), value_of, may_refuse))
         return [rule for case in self._cases.values() for rule in case.asks]
 
     async def _judge_again(self, data: Arguments, values: Arguments) -> None:
@@ -189,8 +189,7 @@ class Passage:
         # A job may have begun before the debt was made.
         may_pay = self.context.call_id not in self._host.session.jobs
         for keeper, case in self._cases.items():
-            name = self.context.name
-            call = None if self._read is None else Call(name, json_copy(self._read), result)
+            call = self._read._replace(result=result).call() if self._read else None
             self._news[keeper] = await self._heard_by(keeper, case.at_end(call, outcome, may_pay))
 
     async def _recall(self, outcome: Outcome) -> None:
@@ -206,14 +205,15 @@ class Passage:
 
     def news(self, stored: Message) -> Sequence[Record]:
         """What the call's own session is to remember, given the result as stored."""
-        return self._news_for(self._host, self._read, stored)
+        return self._news_for(self._host, self._read.arguments if self._read else None, stored)
 
     def _news_for(
         self, keeper: Host, arguments: Arguments | None, result: Message | None
     ) -> Sequence[Record]:
         kept = None
-        if arguments is not None and isinstance(result, ToolResult) and not result.is_error:
-            kept = Call(result.name, arguments, without_edit(result.text)[0])
+        is_result = isinstance(result, ToolResult) and not result.is_error
+        if self._read and arguments is not None and result and is_result:
+            kept = self._read._replace(arguments=arguments, result=without_edit(result.text)[0])
         return _records(self._news[keeper](kept)) if keeper in self._news else ()
 
     async def tell_callers(self, stored: ToolResult) -> None:
@@ -223,7 +223,7 @@ class Passage:
                 continue
             arguments, result = None, None
             if case.keeps_result and self._read is not None and not stored.is_error:
-                call = ToolCall(stored.call_id, stored.name, json_copy(self._read))
+                call = ToolCall(stored.call_id, stored.name, json_copy(self._read.arguments))
                 reply: Any = await keeper.as_stored(AssistantMessage(tool_calls=[call]))
                 arguments = reply and reply.tool_calls[0].arguments
                 result = await keeper.as_stored(stored)
@@ -239,7 +239,7 @@ class Passage:
             raise
 
 
-def _as_read(tool: Tool, data: Arguments, values: Arguments) -> Awaitable[Arguments]:
+def _as_read(tool: Tool, data: Arguments, values: Arguments) -> Awaitable[Reading]:
     return off_loop_if(is_large(data), partial(as_read, tool, data, values))
 
 

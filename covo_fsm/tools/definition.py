@@ -156,6 +156,8 @@ class Tool(Generic[P, R]):
         self._parse = parameters.parse
         self.keyword_of = parameters.keyword_of
         self.defaults = parameters.defaults
+        self.default_values = parameters.default_values
+        self.hints = parameters.hints
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.func(*args, **kwargs)

@@ -25,6 +25,8 @@ class Parameters:
         self._signature = signature
         self.schema = self._validator.schema
         self.defaults: Arguments = self._declared_defaults()
+        self.default_values: Arguments = {}  # as the function's own types
+        self.hints: dict[str, Any] = {}
 
     def _declared_defaults(self) -> Arguments:
         """The function's own, or else the schema's. Not `None`, which may differ from no value."""
@@ -81,9 +83,10 @@ class HintedParameters(Parameters):
         shapes = Shapes(names)
         schema, self._build = shapes.object(fields)
         super().__init__(shapes.document(schema), signature)
+        self.hints = {field.name: field.hint for field in fields}
         self._each_alone = Validator(shapes.document(schema | {"required": []}))
-        self._default_values = {f.name: f.default for f in fields if f.default is not REQUIRED}
-        for name, default in self._default_values.items():
+        self.default_values = {f.name: f.default for f in fields if f.default is not REQUIRED}
+        for name, default in self.default_values.items():
             self.defaults |= self._written(name, default)
 
     def _declared_defaults(self) -> Arguments:
@@ -124,7 +127,7 @@ class HintedParameters(Parameters):
                 data |= self._written(name, values[name], sent)
         for name in shown or ():
             data[name] = deepcopy(self.defaults[name])
-            values[name] = deepcopy(self._default_values[name])
+            values[name] = deepcopy(self.default_values[name])
         for name, make in self._makers.items():
             if name not in values:
                 values[name] = make()

@@ -12,6 +12,7 @@ from covo_fsm._support.json import dumps, loads
 from covo_fsm.errors import InvalidArguments
 from covo_fsm.messages import ToolCall
 from covo_fsm.rules import Call
+from covo_fsm.rules.values import as_read
 from covo_fsm.testing.hunt.constants import Scalar, constants_in
 from covo_fsm.tools.definition import Tool
 from covo_fsm.tools.examples import example
@@ -92,7 +93,7 @@ class Values:
 
         def wanted(variants: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
             seen = (resolved(tool.defaults | each, self._leaves) for each in variants)
-            return [each for each in seen if is_selected(Call(tool.name, each))]
+            return [each for each in seen if is_selected(_as_rules_see(tool, each))]
 
         usual = dict(self.usual(tool).arguments)
         found = wanted(usual | each for each in _singles(self._options(tool, usual, _disguises)))
@@ -157,6 +158,13 @@ class Values:
         except InvalidArguments:
             return False
         return True
+
+
+def _as_rules_see(tool: Tool, arguments: dict[str, Any]) -> Call:
+    try:
+        return as_read(tool, *tool.parse_whole(arguments)).call()
+    except InvalidArguments:
+        return Call(tool.name, arguments)
 
 
 def _distinct(tool: Tool, variants: Iterable[dict[str, Any]]) -> list[ToolCall]:
