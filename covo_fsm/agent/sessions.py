@@ -15,6 +15,7 @@ from covo_fsm.options import RunOptions
 from covo_fsm.result import PendingCall, RunResult, SessionView
 from covo_fsm.runtime.bridge import sync_twin
 from covo_fsm.runtime.errands import Forget, ReplaceHistory, SetStage, Signal
+from covo_fsm.runtime.governor import with_subagents
 from covo_fsm.runtime.rewinding import Rewind, fork
 from covo_fsm.runtime.run import Errand
 from covo_fsm.sessions.loading import forget_session, read_session
@@ -62,7 +63,8 @@ class AgentSessions(AgentCore, Generic[Deps]):
         check_session_id(session_id)
         await self.store.delete(session_id)
         forget_session(self.store, session_id)
-        await self._runs.forget(session_id)
+        subagents = with_subagents(self.config.tools.agents)
+        await self._runs.forget(session_id, [each._runs for each in subagents])
 
     async def export_session(self, session_id: str) -> str:
         """A whole session as JSON Lines, pending calls too. Raises `SessionNotFound`."""

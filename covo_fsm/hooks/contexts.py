@@ -72,6 +72,11 @@ class RunContext(Spending, Generic[Deps]):
         return self._host.session.id
 
     @property
+    def outer_session_id(self) -> str | None:
+        """In a sub-agent, the session of the conversation that it works for. Else `session_id`."""
+        return self._host.keeper().session.id
+
+    @property
     def run_id(self) -> str:
         """The id that this run's events carry."""
         return self._host.run_id

@@ -82,6 +82,13 @@ class Host:
             self.caller.host.alone if self.caller and self.caller.may_overlap else Slots(lambda: 1)
         )
 
+    def keeper(self) -> "Host":
+        """The run whose session outlasts this one. A sub-agent's own ends with its call."""
+        host = self
+        while host.caller and (host.session.id is None or host.session.is_scratch):
+            host = host.caller.host
+        return host
+
     @property
     def phase(self) -> Any:
         """The context of the phase whose edge was taken last."""

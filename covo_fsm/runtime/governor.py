@@ -52,11 +52,7 @@ class Governor:
         self._host = host
         if self.graph:
             host.session.begin_in(self.graph.initial)
-        # A sub-agent's session ends with its call, so its caller's remembers for it.
-        keeper = host
-        while keeper.caller and (keeper.session.id is None or keeper.session.is_scratch):
-            keeper = keeper.caller.host
-        self._keeper = keeper
+        self._keeper = keeper = host.keeper()
         self._own = rules = config.rules
         if rules and host.caller and keeper is not host:
             host.memory_prefix = f"{host.caller.known_as}/"

@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
@@ -152,15 +152,15 @@ class Runs:
             )
         return handle
 
-    async def forget(self, session_id: str) -> None:
-        """Have each agent on this store drop a session's last run, and its subscribers theirs."""
+    async def forget(self, session_id: str, of_subagents: Iterable["Runs"]) -> None:
+        """Have each agent on this store drop a session's last run, and subscribers their copies."""
         everyones = (ref() for ref in _everyones.valuerefs())
-        handlers: dict[int, Handler] = {}
-        for runs in (each for each in everyones if each and each.store is self.store):
+        on_this_store = [each for each in everyones if each and each.store is self.store]
+        for runs in on_this_store:
             with runs._lock:
                 runs._finished.pop(session_id, None)
-            handlers |= {id(each.handler): each.handler for each in runs._subscriptions}
-        for handler in handlers.values():
+        heard = (each for runs in (*on_this_store, *of_subagents) for each in runs._subscriptions)
+        for handler in {id(each.handler): each.handler for each in heard}.values():
             if erase := getattr(handler, "erase_session", None):
                 await awaited(erase(session_id))
 

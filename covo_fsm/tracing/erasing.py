@@ -28,8 +28,9 @@ def family(connection: sqlite3.Connection, test: str, values: Sequence[str]) -> 
 
 
 def runs_of_session(connection: sqlite3.Connection, session_id: str) -> list[str]:
-    """A session's runs, and its sub-agents'."""
-    return family(connection, "session_id IN (?, ?)", (well_formed(session_id), alias(session_id)))
+    """A session's runs, and its sub-agents', also where only those were traced."""
+    names = well_formed(session_id), alias(session_id)
+    return family(connection, "session_id IN (?, ?) OR owner = ?", (*names, names[1]))
 
 
 def drop_runs(connection: sqlite3.Connection, run_ids: Sequence[str]) -> set[str | None]:

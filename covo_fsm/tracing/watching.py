@@ -46,6 +46,7 @@ class Watch:
                     notes["memory"] = memory
         notes["state"] = run.state and self._snapshot()
         notes["call_id"] = _call_of(event.parent_run_id)
+        notes["owner"] = event.parent_run_id and run.outer_session_id
         if subject := given.get("name") or given.get("stage"):
             notes["errand"] = {"subject": subject, "id": given.get("id")}
             with suppress(*NOT_JSON):

@@ -151,7 +151,7 @@ class Writer:
             return None
         around = self._runs.get(notes.get("within", ""))
         session_id = around.start.session_id if around else None
-        owner = start.session_id or session_id
+        owner = notes.pop("owner", None) or start.session_id or session_id
         if parent := self._runs.get(start.parent_run_id or ""):
             owner = parent.owner
         elif owner is not None:

@@ -11,6 +11,7 @@ from attrs import evolve
 
 from covo_fsm import (
     Agent,
+    Approve,
     Deferred,
     ModelSettings,
     Result,
@@ -169,6 +170,30 @@ async def test_erasing_a_session_leaves_nothing_of_it_and_all_of_the_others(db):
         assert db.sql(f"SELECT * FROM {table}") == []
     await agent.run(f"{name} again", session_id=name)
     (await replay(db.session(name), agent)).assert_same()
+
+
+@pytest.mark.parametrize("pauses", [False, True])
+async def test_a_tracer_of_a_sub_agent_alone_erases_what_that_did_for_a_session(db, pauses):
+    def asking(name):
+        def reply(request):
+            asked = request.messages[0].text
+            return "Done." if request.messages[1:] else call(name, prompt=asked)
+
+        return reply
+
+    @tool(needs_approval=pauses)
+    def look(prompt: str): ...
+
+    inner = db.agent(asking("look"), tools=[look])
+    middle = Agent(ScriptedProvider(asking("inner")), tools=[inner.as_tool("inner", "Asks.")])
+    outer = Agent(ScriptedProvider(asking("middle")), tools=[middle.as_tool("middle", "Asks.")])
+    for name in ("private", "public"):
+        for pending in (await outer.run(f"{name} words", session_id=name)).pending:
+            await outer.resume(name, {pending.id: Approve()})
+    assert len(db.session("private")) == 1 + pauses
+    await outer.delete_session("private")
+    assert b"private" not in db.bytes() and b"public words" in db.bytes()
+    assert len(db.runs()) == 1 + pauses
 
 
 async def test_a_large_file_is_rewritten_once_for_many_erasures(db, monkeypatch):
