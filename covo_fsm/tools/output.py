@@ -13,6 +13,7 @@ from covo_fsm.tools.validation import Invalid, NoSchema, Validator
 
 WRAPPER = "value"
 FENCE = "```"
+OBJECT = re.compile(r'\{\s*"[^"]*"\s*:')
 LANGUAGE = re.compile(r"\A *(?:json[c5]?|[a-z]+(?=\s+\S))", re.IGNORECASE)
 
 
@@ -67,7 +68,10 @@ def _read_answer(text: str) -> Any:
         return read_json(text)
     except ValueError:
         # From the first fence to the last, so that two blocks are no JSON, and neither is taken.
-        inside, closed, _ = text.partition(FENCE)[2].rpartition(FENCE)
+        before, _, rest = text.partition(FENCE)
+        inside, closed, after = rest.rpartition(FENCE)
         if not closed:
             raise
+    if OBJECT.search(before) or OBJECT.search(after):  # the fence may hold only an example
+        raise ValueError("there is JSON both in a code fence and outside it")
     return read_json(LANGUAGE.sub("", inside.strip("`"), count=1))

@@ -210,6 +210,8 @@ async def test_an_answer_may_have_a_fence_or_lack_the_wrapper(output_type, text,
     [
         ("It is Oslo.", "not valid JSON"),
         ('{"name": "Os', "not valid JSON"),
+        (f'The form is ```{{"name": "x", "population": 1}}```, so: {GOOD}', "outside it"),
+        (f'{GOOD} It has the form ```{{"name": "x", "population": 1}}```', "outside it"),
         ("[" * 5000, "JSON"),
         ('{"population": 5}', "name"),
         ('{"name": null}', "name"),
