@@ -17,7 +17,7 @@ _DROP_UNUSED_MESSAGES = """WITH RECURSIVE used(hash) AS (
 ) DELETE FROM messages WHERE hash NOT IN used"""
 
 
-def family(connection: sqlite3.Connection, test: str, values: Sequence[str]) -> list[str]:
+def family(connection: sqlite3.Connection, test: str, values: Sequence[object]) -> list[str]:
     """The runs that pass an SQL test, and all that began within them; the oldest first."""
     query = f"""WITH RECURSIVE family(run_id, started) AS (
         SELECT run_id, started FROM runs WHERE {test}

@@ -34,6 +34,7 @@ _CALLS = f"count(*) AS calls, sum(status != 'completed') AS not_completed, {_TIM
 # A sub-agent's tokens are in its caller's total.
 _RUN_TOKENS = _TOKENS.replace("sum(", "sum(is_top * ")
 _IS_TOP = "NOT EXISTS (SELECT 1 FROM runs p WHERE p.run_id = runs.parent_run_id AND p.turns)"
+_IS_OUTERMOST = "NOT EXISTS (SELECT 1 FROM runs p WHERE p.run_id = runs.parent_run_id)"
 _STATS = {
     "runs": f"""SELECT status, count(*) AS runs, {_TIMES}, {_RUN_TOKENS}
         FROM (SELECT *, {_IS_TOP} AS is_top FROM runs)""",
@@ -145,16 +146,16 @@ class Traces:
     def prune(self, *, before: float | None = None, keep: int = 0) -> int:
         """Erase the runs whose last event came `before` this Unix time, but for the `keep` newest.
 
-        Returns how many. An unfinished run stays until it has had no event for a day.
+        Returns how many. A run that is kept keeps its sub-agents' runs, which do not count. An
+        unfinished run stays until it has had no event for a day.
         """
         if not 0 <= keep < 2**63 or (before is None and not keep):
             raise UsageError("say what to prune: an age, or a number of runs to keep, at least 1")
         with self._database.transaction(write=False) as connection:
-            older = connection.execute(
-                "SELECT run_id, started + duration, status FROM runs"
-                " ORDER BY started DESC LIMIT -1 OFFSET ?",
-                (keep,),
-            )
+            newest = f"SELECT run_id FROM runs WHERE {_IS_OUTERMOST} ORDER BY started DESC LIMIT ?"
+            spared = set(erasing.family(connection, f"run_id IN ({newest})", [keep]))
+            query = "SELECT run_id, started + duration, status FROM runs ORDER BY started DESC"
+            older = (row for row in connection.execute(query) if row[0] not in spared)
             abandoned = time.time() - ABANDONED_AFTER
             doomed = [
                 run_id
@@ -232,7 +233,7 @@ class _Loader:
 def _newest(connection: sqlite3.Connection, test: str) -> list[tuple[str, str]]:
     """The id and session of the newest run that passes a test and began within no other."""
     return connection.execute(
-        f"SELECT run_id, session_id FROM runs WHERE parent_run_id IS NULL AND {test}"
+        f"SELECT run_id, session_id FROM runs WHERE {_IS_OUTERMOST} AND {test}"
         " ORDER BY started DESC LIMIT 1"
     ).fetchall()
 

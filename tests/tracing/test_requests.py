@@ -193,7 +193,8 @@ async def test_a_tracer_of_a_sub_agent_alone_erases_what_that_did_for_a_session(
     assert len(db.session("private")) == 1 + pauses
     await outer.delete_session("private")
     assert b"private" not in db.bytes() and b"public words" in db.bytes()
-    assert len(db.runs()) == 1 + pauses
+    with Traces(db.path) as traces:
+        assert len(db.runs()) == 1 + pauses and traces.load("last") == db.runs()[-1]
 
 
 async def test_a_large_file_is_rewritten_once_for_many_erasures(db, monkeypatch):
@@ -226,6 +227,15 @@ async def test_deleting_a_session_makes_no_file_and_a_reader_is_no_silent_obstac
         reader.executescript("BEGIN; SELECT * FROM runs")
         with pytest.raises(StoreError, match="has copies"):
             traces.delete_session("s")
+
+
+async def test_pruning_keeps_a_run_and_its_sub_agents_together(db):
+    agent = family(db)
+    results = [await agent.run(name, session_id=name) for name in ("old", "newer", "newest")]
+    with Traces(db.path) as traces:
+        assert traces.prune(keep=2) == 2
+        assert traces.load("last").run_id == results[-1].run_id
+    assert [len(run.family()) for name in ("newer", "newest") for run in db.session(name)] == [2, 2]
 
 
 async def test_pieces_that_were_pruned_are_written_again(db):
