@@ -164,7 +164,10 @@ class Handle(Controls, Generic[Output]):
         return cause if unheard or isinstance(cause, KeyboardInterrupt) else None
 
     def _log_unheard_failure(self) -> None:
-        if failure := self._unheard_failure():
+        failure, caller = self._unheard_failure(), self._run.caller
+        if failure and caller and caller.host.is_stopping and status_of(failure) == "denied":
+            return  # as by its caller's budget, which that run reports
+        if failure:
             log.error("run %s failed, with no caller waiting", self.run_id, exc_info=failure)
 
 
