@@ -70,6 +70,8 @@ class ReplayProvider:
             raise covo.UsageError(f"runs come from Traces.load or RecordedRun.read: {run!r:.60}")
         self.rejection: covo.Deny | None = None
         self._run, self._retried = run, set[int]()
+        self._latest_name = "replay"
+        self._latest: covo.RunContext[Any] | None = None  # the phase in which it was last asked
         self._attempts: deque[list[Any]] = deque()  # each has its purpose, start, updates and end
         for event in run.events:
             if isinstance(event, covo.TurnStart):
@@ -87,8 +89,11 @@ class ReplayProvider:
 
     @property
     def name(self) -> str:
-        """The name of the model that made the next attempt."""
-        return str(self._attempts[0][1].model) if self._attempts else "replay"
+        """The name of the model that made the attempt under way, or else the next one."""
+        is_under_way = self._latest is not None and self._latest.status is None
+        if is_under_way or not self._attempts:
+            return self._latest_name
+        return str(self._attempts[0][1].model)
 
     def accept_search(self, search: object, functions: object) -> None:
         """Take any `search`, beside any `functions`: what it found is in the recording."""
@@ -99,7 +104,9 @@ class ReplayProvider:
             self._attempts.popleft()  # an aside that this run has not made
         if not self._attempts or self._attempts[0][0] != request.purpose:
             raise covo.UsageError("the recording has no reply for this request")
-        _, _, *updates, end = self._attempts.popleft()
+        _, start, *updates, end = self._attempts.popleft()
+        self._latest_name = str(start.model)
+        self._latest = getattr(covo.current_run(), "phase", None)
         yield end.usage
         if end.aside:
             yield Delta("text", end.aside)

@@ -5,7 +5,6 @@ from collections import defaultdict, deque
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from copy import deepcopy
-from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -97,6 +96,25 @@ def _of_agents(runs: Sequence[Any]) -> Iterator[RecordedRun]:
         yield from _of_agents(run.children) if is_session else [run]
 
 
+class _PricedProvider(ReplayProvider):
+    """It has the price of the model that it stands for, so that a budget runs out as it did."""
+
+    def __init__(self, run: RecordedRun, agent: covo.Agent[Any, Any]) -> None:
+        super().__init__(run, withheld=True)
+        config = agent.config
+        stages = [config.in_stage(name) for name in config.flow.graph.stages] if config.flow else []
+        models = [model for each in (config, *stages) for model in each.models]
+        self._usual = agent.model
+        self._latest_name = getattr(agent.model, "name", self._latest_name)
+        self._by_name: dict[str, Any] = {s.model: s for s in run.noted(run.events[-1]).spent}
+        self._by_name |= {getattr(m, "name", type(m).__name__): m for m in reversed(models)}
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("price", "vendor", "host"):
+            raise AttributeError(name)
+        return getattr(self._by_name.get(self.name, self._usual), name)
+
+
 class _Director:
     """One run. It brings about what came from outside: input, a cancellation, the tools' work."""
 
@@ -105,9 +123,7 @@ class _Director:
     def __init__(
         self, run: RecordedRun, agent: covo.Agent[Any, Any], options: _Options, prompt: Any = None
     ) -> None:
-        self._provider = ReplayProvider(run, withheld=True)
-        for name in filter(partial(hasattr, agent.model), ("price", "vendor", "host")):
-            setattr(self._provider, name, getattr(agent.model, name))  # for a budget in dollars
+        self._provider = _PricedProvider(run, agent)
         self._run, self._agent, self._options = run, agent, options
         self._events: list[covo.AgentEvent] = []
         self._requests: dict[int | None, Request] = {}

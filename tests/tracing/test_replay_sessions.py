@@ -2,9 +2,10 @@
 
 import asyncio
 import tempfile
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import example, given, settings
@@ -189,6 +190,40 @@ async def test_a_budget_that_sub_agents_use_up_ends_the_replay_at_the_same_place
     with pytest.raises(CovoError, match="budget"):
         await agent.run("Go", session_id="s")
     (await replay(db.session(), agent)).assert_same()
+
+
+@pytest.mark.parametrize("max_cost", [0, 0.01, 1])
+@pytest.mark.parametrize("has_own_price", [False, True])
+async def test_each_request_costs_in_a_replay_what_it_did(db, has_own_price, max_cost):
+    def model(name, script):
+        provider = ScriptedProvider(script)
+        provider.name, provider.vendor = name, "openai"
+        return provider
+
+    adds = [Usage(10_000, 100), call("add", a=1, b=2)]
+    first = model("gpt-4o-mini", [adds, ProviderError("down", status_code=401)])
+    second = model("gpt-5", [adds, [Usage(5, 5), "Done."]])
+    if has_own_price:
+        second.price = lambda usage: usage.total_tokens / 1e6
+    costs = []
+    teller = SimpleNamespace(after_any_run=lambda c: costs.append((c.cost, c.usage_by_model)))
+    agent = Agent([first, second], tools=[add], hooks=[teller, BudgetHook(max_cost=max_cost)])
+    agent.subscribe(db.tracer)
+    with nullcontext() if max_cost == 1 else pytest.raises(CovoError, match="has spent"):
+        await agent.run("Go", session_id="s")
+    (await replay(db.session(), agent)).assert_same()
+    recorded, replayed = costs
+    assert recorded == replayed and (recorded[0] > 0) == (max_cost > 0)
+
+
+async def test_a_sub_agent_that_uses_up_its_callers_budget_logs_no_error(caplog):
+    child = Agent(ScriptedProvider(lambda _: [Usage(100, 0), call("add", a=1, b=2)]), tools=[add])
+    tools, hooks = [child.as_tool("ask", "Asks.")], [BudgetHook(max_tokens=150)]
+    with pytest.raises(CovoError, match="budget"):
+        await Agent(ScriptedProvider([call("ask", prompt="Hi")]), tools=tools, hooks=hooks).run(
+            "Go"
+        )
+    assert caplog.text == ""
 
 
 @dataclass
