@@ -110,6 +110,15 @@ def test_a_sub_agent_may_call_its_tools_in_any_order():
     assert path_of(two, once) == "a → pay → end of a → b → pay"
 
 
+def test_a_function_may_choose_a_tool_that_another_agent_limits():
+    limited = Agent(tools=[pay], rules=[at_most(1, pay)]).as_tool("till", "Takes money.")
+    choosing = Agent(tools=lambda context: [pay]).as_tool("desk", "Helps.")
+    for agent in Agent(tools=[limited, choosing]), Agent(flow=checkout(), tools=[choosing]):
+        with pytest.raises(AssertionError, match="tools=, if it chooses pay"):
+            prove(agent, holds=[at_most(1, pay)])
+    prove(Agent(tools=[limited, choosing], rules=[at_most(1, pay)]), holds=[at_most(1, pay)])
+
+
 def test_a_path_names_the_guards_that_it_leans_on():
     agent = Agent(tools=[pay], extensions=[ToolPermissions({"pay": "deny"})])
     with pytest.raises(AssertionError, match="let it through: permissions"):

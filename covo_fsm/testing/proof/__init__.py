@@ -30,7 +30,8 @@ def prove(agent: Agent[Any, Any], *, holds: Iterable[Rule] = (), reaches: Reache
     __tracebackhide__ = True
     if not isinstance(agent, Agent):
         raise UsageError(f"prove takes an Agent, not {agent!r:.60}")
-    properties, targets = checked_goals(agent, agent.reachable_tools_sync(), holds, reaches)
+    tools = agent.reachable_tools_sync()
+    properties, targets = checked_goals(agent, tools, holds, reaches)
     if not properties and not targets:
         raise UsageError("there is nothing to prove: pass holds= or reaches=")
     for rule in properties:
@@ -38,7 +39,7 @@ def prove(agent: Agent[Any, Any], *, holds: Iterable[Rule] = (), reaches: Reache
             raise UsageError(
                 f"{rule.name} looks at data, which prove does not: test it with check_agent(holds=)"
             )
-    world = World(agent)
+    world = World(agent, tools)
     for rule in properties:
         if (path := _find(world, Breach(rule))) is not None:
             raise AssertionError(_told(world, Breach(rule), path))

@@ -63,8 +63,9 @@ class World:
         highest: For each counter, the count above which nothing changes.
     """
 
-    def __init__(self, agent: Agent[Any, Any]) -> None:
+    def __init__(self, agent: Agent[Any, Any], known: Sequence[Tool]) -> None:
         self._agent = agent
+        self._known = known
         self._graph = graph = agent.config.flow.graph if agent.config.flow else None
         self.start = Place(graph.initial if graph else None)
         self.highest: dict[Counter, int] = {}
@@ -92,6 +93,17 @@ class World:
         for tool in offered:
             if tool.options.enabled is not False:
                 yield from self._calls_of(tool, place)
+        for tool in self._choosable(inside[-1].agent if inside else self._agent):
+            for move in self._calls_of(tool, place):
+                doubt = f"a function given as tools=, if it chooses {tool.name}"
+                yield move._replace(doubts=(*move.doubts, doubt))
+
+    def _choosable(self, agent: Agent[Any, Any]) -> list[Tool]:
+        """An agent whose tools a function chooses may get any that another agent has."""
+        if agent.config.choose_tools is None:
+            return []
+        others = (tool for tool in self._known if tool.name not in agent.tools)
+        return [tool for tool in others if tool.agent is None]
 
     def _calls_of(self, tool: Tool, place: Place) -> Iterator[Move]:
         starts, ends = self._halves(place.inside, tool)
