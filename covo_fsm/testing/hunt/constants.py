@@ -1,9 +1,12 @@
 """The values that users' own code has, which are the likeliest to get through it."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import is_dataclass
+from datetime import date, time
+from decimal import Decimal
+from enum import Enum
 from functools import partial
 from inspect import isfunction
 from itertools import chain, islice
@@ -42,8 +45,14 @@ def _parts_of(thing: Any) -> Iterable[object]:
         return sorted(thing, key=repr)
     if isinstance(thing, list | tuple):
         return thing
+    if isinstance(thing, Enum):
+        return [thing.value]
+    if isinstance(thing, Decimal):
+        return [float(thing)] if thing.is_finite() else []
+    if isinstance(thing, date | time):
+        return [thing.isoformat()]
     if isinstance(thing, CodeType):
-        return thing.co_consts
+        return _written_in(thing)
     if isinstance(thing, partial):
         return thing.func, thing.args, thing.keywords
     if not isfunction(function := getattr(thing, "__func__", thing)):
@@ -54,4 +63,15 @@ def _parts_of(thing: Any) -> Iterable[object]:
     named = [function.__globals__.get(name) for name in code.co_names]
     with suppress(ValueError):  # a variable that has no value yet
         named += [cell.cell_contents for cell in function.__closure__ or ()]
-    return [*code.co_consts, *named, getattr(getattr(thing, "__self__", None), "__dict__", None)]
+    return [code, *named, getattr(getattr(thing, "__self__", None), "__dict__", None)]
+
+
+def _written_in(code: CodeType) -> Iterator[object]:
+    """Its constants, and what `Decimal("9.50")` and `date(2030, 12, 25)` would make of them."""
+    yield from code.co_consts
+    for place, constant in enumerate(code.co_consts):
+        with suppress(ArithmeticError, TypeError, ValueError):
+            if isinstance(constant, str) and "Decimal" in code.co_names:
+                yield Decimal(constant)
+            elif type(constant) is int and constant > 1900 and "date" in code.co_names:
+                yield date(*code.co_consts[place : place + 3])

@@ -14,6 +14,7 @@ from covo_fsm.messages import ToolCall
 from covo_fsm.rules import Call
 from covo_fsm.rules.values import as_read
 from covo_fsm.testing.hunt.constants import Scalar, constants_in
+from covo_fsm.testing.hunt.times import other_times
 from covo_fsm.tools.definition import Tool
 from covo_fsm.tools.examples import example
 
@@ -97,9 +98,8 @@ class Values:
 
         usual = dict(self.usual(tool).arguments)
         found = wanted(usual | each for each in _singles(self._options(tool, usual, _disguises)))
-        choices = {
-            name: _choices(part) for name, part in tool.parameters.get("properties", {}).items()
-        }
+        fields = tool.parameters.get("properties", {})
+        choices = {name: _choices(part, tool.parameters) for name, part in fields.items()}
         switches = [
             [(name, value) for value in values] for name, values in choices.items() if values
         ]
@@ -121,7 +121,7 @@ class Values:
         options = {}
         for name, schema in tool.parameters.get("properties", {}).items():
             plain = usual.get(name, example(schema, "a", tool.parameters))
-            values = chain([plain], _choices(schema), self._changes(tool, name, plain, near))
+            values = chain([plain], self._changes(tool, name, schema, plain, near))
             fitting = (
                 value
                 for value in {dumps(value): value for value in values}.values()
@@ -132,14 +132,21 @@ class Values:
         return options
 
     def _changes(
-        self, tool: Tool, name: str, value: Any, near: Callable[[Any], list[Any]]
+        self, tool: Tool, name: str, schema: Any, value: Any, near: Callable[[Any], list[Any]]
     ) -> Iterator[Any]:
+        root = tool.parameters
+        yield from _choices(schema, root)
         if isinstance(value, dict):
-            inner = {k: list(self._changes(tool, k, v, near)) for k, v in value.items()}
+            fields, inner = _keyword("properties", schema, root), {}
+            for key in value | fields:  # those that were left to their defaults too
+                usual = value.get(key, example(fields.get(key), "a", root))
+                others = self._changes(tool, key, fields.get(key), usual, near)
+                inner[key] = [*[usual] * (key not in value), *islice(others, 3 * MOST_VARIANTS)]
             yield from (value | each for each in _singles(inner))
         elif isinstance(value, list):
             yield from ([], [*value, *value])
-            for other in self._changes(tool, name, value[0], near) if value else ():
+            items = _keyword("items", schema, root)
+            for other in self._changes(tool, name, items, value[0], near) if value else ():
                 yield from ([*value, other], [other, *value[1:]])
         else:
             copied = sorted(
@@ -171,11 +178,25 @@ def _distinct(tool: Tool, variants: Iterable[dict[str, Any]]) -> list[ToolCall]:
     return [ToolCall("", tool.name, each) for each in {dumps(v): v for v in variants}.values()]
 
 
-def _choices(schema: Any) -> list[Any]:
-    if not isinstance(schema, dict):
-        return []
-    own = [False, True] if schema.get("type") == "boolean" else schema.get("enum", [])
-    return [*own, *(value for member in schema.get("anyOf", ()) for value in _choices(member))]
+def _members(schema: Any, root: Any) -> list[dict[str, Any]]:
+    """A schema, and those that it refers to or lets a value choose among."""
+    found = [schema] if isinstance(schema, dict) else []
+    for each in islice(found, 50):
+        named = root.get("$defs", {}).get(str(each.get("$ref")).rpartition("/")[2])
+        found += (part for part in (named, *each.get("anyOf", ())) if isinstance(part, dict))
+    return found
+
+
+def _keyword(name: str, schema: Any, root: Any) -> Any:
+    return next((each[name] for each in _members(schema, root) if name in each), {})
+
+
+def _choices(schema: Any, root: Any) -> list[Any]:
+    return [
+        value
+        for each in _members(schema, root)
+        for value in ([False, True] if each.get("type") == "boolean" else each.get("enum", []))
+    ]
 
 
 def _of_patterns(tool: Tool) -> dict[str, str]:
@@ -207,7 +228,9 @@ def _neighbours(value: Any) -> list[Any]:
         return [not value]
     if isinstance(value, int | float):
         return [value + 1, value - 1, -1, 1_000_000]
-    return [value.swapcase(), f"{value}2"] if isinstance(value, str) else []
+    if not isinstance(value, str):
+        return []
+    return other_times(value) or [value.swapcase(), f"{value}2"]
 
 
 def _disguises(value: Any) -> list[Any]:
