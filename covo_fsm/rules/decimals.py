@@ -10,15 +10,19 @@ from covo_fsm.rules.keys import field_names
 Place = Sequence[str | int]  # the keys that lead to a value in JSON data
 
 
-def _taking_json(operation: Callable[[Any, Any], Any]) -> Any:
-    def method(self: Decimal, other: Any) -> Any:
-        if isinstance(other, float | str):
-            with suppress(InvalidOperation):
-                other = Decimal(str(other))
-        result = operation(self, other)
+def _keeping_type(operation: Callable[..., Any]) -> Any:
+    def method(self: Decimal, *args: Any, **keywords: Any) -> Any:
+        result = operation(self, *map(_by_its_digits, args), **keywords)
         return Amount(result) if isinstance(result, Decimal) else result
 
     return method
+
+
+def _by_its_digits(value: object) -> object:
+    if isinstance(value, float | str):
+        with suppress(InvalidOperation):
+            return Decimal(str(value))
+    return value
 
 
 class Amount(Decimal):
@@ -31,23 +35,9 @@ class Amount(Decimal):
     __hash__ = Decimal.__hash__
 
 
-for _name in [
-    "eq",
-    "ne",
-    "lt",
-    "le",
-    "gt",
-    "ge",
-    "add",
-    "radd",
-    "sub",
-    "rsub",
-    "mul",
-    "rmul",
-    "truediv",
-    "rtruediv",
-]:
-    setattr(Amount, f"__{_name}__", _taking_json(getattr(Decimal, f"__{_name}__")))
+_OPERATORS = "eq ne lt le gt ge add radd sub rsub mul rmul truediv rtruediv abs neg pos round"
+for _name in ("quantize", *(f"__{each}__" for each in _OPERATORS.split())):
+    setattr(Amount, _name, _keeping_type(getattr(Decimal, _name)))
 
 
 def places_of_decimals(value: Any, data: Any, place: Place) -> Iterator[Place]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Set
 from dataclasses import fields, is_dataclass
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime, time
 from decimal import Decimal
 from enum import Enum
 from hashlib import sha256
@@ -30,6 +30,8 @@ def _canonical(value: Any) -> Any:
         return _number(Decimal(str(value) if isinstance(value, float) else value))
     if isinstance(value, datetime) and value.utcoffset() is not None:
         return str(value.astimezone(UTC))
+    if isinstance(value, time) and value.utcoffset() is not None:
+        return str(datetime.combine(date(2000, 1, 2), value).astimezone(UTC).timetz())
     if isinstance(value, Mapping):
         return {"fields": sorted(ascii(_canonical(item)) for item in value.items())}
     if isinstance(value, Set):

@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections.abc import Awaitable
-from datetime import datetime
+from datetime import datetime, time
 from decimal import Decimal
 from types import SimpleNamespace
 from typing import Annotated
@@ -95,6 +95,7 @@ async def test_what_runs(rule, made, ran, in_one_reply):
         (float, 7, 7.0, 70),
         (Decimal, "1.50", 1.5, "15"),
         (datetime, "2030-01-01T12:00:00Z", "2030-01-01T13:00:00+01:00", "2030-01-01T13:00:00Z"),
+        (time, "00:30:00+01:00", "00:00:00+00:30", "00:30:00Z"),
         (dict, {"a": 1, "b": 2}, {"b": 2.0, "a": 1}, {"a": True, "b": 2}),
         (set[int], [1, 9], [9, 1], [1]),
     ],
