@@ -1,15 +1,13 @@
 """A call's arguments as the functions of a rule see them."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from covo_fsm._support.json import json_copy
-from covo_fsm.errors import InvalidArguments
 from covo_fsm.rules.decimals import Place, places_of_decimals, put_amounts
 from covo_fsm.rules.selection import Call
+from covo_fsm.tools.argument_forms import normal_form, value_in
 from covo_fsm.tools.definition import Tool
-from covo_fsm.tools.results import UnfaithfulResult, as_data
 
 
 class Reading(NamedTuple):
@@ -28,21 +26,10 @@ class Reading(NamedTuple):
 
 
 def as_read(tool: Tool, data: dict[str, Any], values: dict[str, Any]) -> Reading:
-    """What the function will get: after its types' validators, and with inner defaults.
-
-    A rule that saw the model's own spelling could be passed by another.
-    """
-    read = dict(data)
+    """A call with these valid arguments."""
+    normal = normal_form(tool, data, values)
     decimals: list[Place] = []
-    for name, sent in data.items():
-        value = values.get(tool.keyword_of(name), tool.default_values.get(name, sent))
-        if type(value) in (str, int, float, bool):
-            read[name] = value
-        elif value is not sent:
-            # Data that does not give the value again has lost something, as a masked secret has.
-            with suppress(UnfaithfulResult, InvalidArguments, ValueError):
-                written = as_data(value)
-                if written == sent or tool.value_of(name, data | {name: written}) == value:
-                    read[name] = written
-            decimals += places_of_decimals(value, read[name], (name,))
-    return Reading(tool.name, read, None, decimals)
+    for name, written in normal.items():
+        if (value := value_in(values, tool, name, written)) is not written:
+            decimals += places_of_decimals(value, written, (name,))
+    return Reading(tool.name, normal, None, decimals)

@@ -29,6 +29,7 @@ from covo_fsm.runtime.recorder import Recorder
 from covo_fsm.runtime.run import Run
 from covo_fsm.runtime.scope import Scope
 from covo_fsm.runtime.tool_call import Call
+from covo_fsm.tools.argument_forms import normal_form
 
 Footprints = dict[str, Footprint]  # by call id; empty if no two calls can affect each other
 
@@ -143,18 +144,17 @@ def _as_read(
     calls: tuple[ToolCall, ...], config: Config, governor: Governor | None
 ) -> tuple[tuple[ToolCall, ...], Footprints]:
     """The calls as the batch's guards are to see them, and how they bear on each other."""
+    footprints = {c.id: governor.footprint(c) for c in calls} if governor and calls[1:] else {}
     if TOOL_BATCH in config.chain.phases:
         calls = tuple(_with_arguments_read(call, config) for call in calls)
-    if governor is None or len(calls) == 1:
-        return calls, {}
-    return calls, {call.id: governor.footprint(call) for call in calls}
+    return calls, footprints
 
 
 def _with_arguments_read(call: ToolCall, config: Config) -> ToolCall:
     """A guard that saw the model's own spelling could be passed by another."""
     if (tool := config.tools.get(call.name)) and not call.malformed:
         with suppress(InvalidArguments):
-            return evolve(call, arguments=tool.parse_whole(call.arguments)[0])
+            return evolve(call, arguments=normal_form(tool, *tool.parse_whole(call.arguments)))
     return call
 
 

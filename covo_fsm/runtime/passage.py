@@ -18,8 +18,9 @@ from covo_fsm.rules.values import Reading, as_read
 from covo_fsm.runtime.governor import Governor
 from covo_fsm.runtime.outcomes import outcome_of
 from covo_fsm.sessions.records import MemoryRecord, Record
+from covo_fsm.tools.argument_forms import Arguments
 from covo_fsm.tools.definition import Tool
-from covo_fsm.tools.execution import Arguments, Execution
+from covo_fsm.tools.execution import Execution
 from covo_fsm.tools.notes import without_edit
 
 T = TypeVar("T")

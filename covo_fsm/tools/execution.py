@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections.abc import Awaitable, Callable
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from functools import partial
 from time import time
 from typing import Any, NamedTuple
@@ -31,11 +31,10 @@ from covo_fsm.hooks.contexts import ToolContext
 from covo_fsm.hooks.extensions import Middleware
 from covo_fsm.hooks.host import CALLER, Caller
 from covo_fsm.machine.lifecycle import is_async
+from covo_fsm.tools.argument_forms import Arguments, as_sparse_as, in_full, normal_form
 from covo_fsm.tools.definition import Tool
-from covo_fsm.tools.results import Reading, UnfaithfulResult, as_data, fetch
+from covo_fsm.tools.results import Reading, fetch
 from covo_fsm.tools.threads import ToolThread, thread_slot
-
-Arguments = dict[str, Any]
 
 
 class Surroundings(NamedTuple):
@@ -67,6 +66,7 @@ class Execution:
         "_context",
         "_data",
         "_failure",
+        "_for_guards",
         "_timeout",
         "_values",
         "attempts",
@@ -87,15 +87,22 @@ class Execution:
         self._around = around
         self._failure: BaseException | None = None
         self._timeout: asyncio.Timeout | None = None
-        self._data, self._values = tool.parse(context.arguments)
+        given, open_calls = context.arguments, context._host.session.history.open_calls
+        if context._record.arguments is not None and context.call_id in open_calls:
+            given = as_sparse_as(open_calls[context.call_id].arguments, tool, given)
+        self._data, self._values = tool.parse(given)
         self.guards: tuple[Pair, ...] = ()
         if around.hooks or tool.is_guarded:
             own = Pair(tool.name, tool.options.before, tool.options.after)
             self.guards = (own, *around.hooks, Pair(tool.name, (self._last_guard,), ()))
         # Guards and people must see what the function will get, also where it has a default.
         self.shown: dict[str, Any] = tool.defaults | self._data if tool.defaults else self._data
+        self._for_guards = self.shown
+        if self.guards or context.stage is not None:  # an edge may have some
+            self._for_guards = normal_form(tool, self.shown, self._values)
         is_private = not (self.guards or around.middleware or tool.defaults)
-        context.arguments = self.shown if is_private else json_copy(self.shown)
+        first_seen = self._for_guards if self.guards else self.shown
+        context.arguments = first_seen if is_private else json_copy(first_seen)
         context._attempts = self.attempts
         context._idempotent = tool.options.idempotent
         context._timeout = tool.options.timeout or around.timeout
@@ -114,8 +121,7 @@ class Execution:
         """Add a guard before all others, and one just before the question of approval."""
         *others, final = self.guards or (Pair(self.tool.name, (self._last_guard,), ()),)
         self.guards = (first, *others, last, final)
-        if self._context.arguments is self.shown:
-            self._context.arguments = json_copy(self.shown)
+        self._context.arguments = json_copy(self._for_guards)
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -124,16 +130,9 @@ class Execution:
         return copy
 
     async def in_full(self) -> dict[str, Any]:
-        """`shown`, with the defaults inside its objects too, which a deploy might change."""
-        return await off_loop_if(is_large(self._data), self._in_full)
-
-    def _in_full(self) -> dict[str, Any]:
-        with suppress(UnfaithfulResult, InvalidArguments):
-            full: dict[str, Any] = _completed(self.shown, as_data(self._values))
-            read = self.tool.parse(full)[1]
-            if all(read.get(name) == value for name, value in self._values.items()):
-                return full
-        return self.shown
+        """What a person is shown."""
+        complete = partial(in_full, self.tool, self.shown, self._values)
+        return await off_loop_if(is_large(self._data), complete)
 
     async def needs_approval(self) -> bool:
         """What the tool's own option says of this call."""
@@ -148,8 +147,10 @@ class Execution:
         # Approval comes last, so that no one is asked about a call that would be denied anyway.
         if await self.needs_approval():
             raise ApprovalRequired(f"{context.name} needs approval")
-        if context.arguments != self.shown:
+        if context.arguments != self._for_guards:
             raise UsageError(f"a guard changed the arguments of {context.name}; middleware may")
+        if self._for_guards != self.shown:  # middleware's are parsed again, validators and all
+            context.arguments = json_copy(self.shown)
 
     async def invoke(self, before_start: Callable[[], Awaitable[None]] | None = None) -> Any:
         """Make the call outside any run, hooks and all, and return the tool's value."""
@@ -328,12 +329,3 @@ class Execution:
         if not (timed_out or self._around.middleware or host.is_stopping):
             host.cancelled_from_outside(cancellation)
         return host.is_shutting_down
-
-
-def _completed(given: Any, built: Any) -> Any:
-    """JSON data, with the keys that the value built from it has besides."""
-    if isinstance(given, dict) and isinstance(built, dict):
-        return given | {key: _completed(given.get(key, item), item) for key, item in built.items()}
-    if isinstance(given, list) and isinstance(built, list) and len(given) == len(built):
-        return list(map(_completed, given, built))
-    return given

@@ -11,7 +11,7 @@ import msgspec
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from covo_fsm import Agent, UsageError
 from covo_fsm.rules import audit, matching, never, only
@@ -41,6 +41,7 @@ def errors_in(result):
         lambda amount, total: Decimal(amount) <= Decimal(str(total)),
         lambda amount, total: float(amount) <= float(total),
         lambda amount, total: amount * 3 - amount - amount <= total,
+        lambda amount, total: round(abs(-amount), 2).quantize(CENT) <= total,
     ],
 )
 async def test_a_full_refund_passes_and_a_cent_more_does_not(is_within, written, total):
@@ -156,6 +157,15 @@ async def test_same_refuses_types_whose_values_never_agree(one, other, can_agree
     else:
         with pytest.raises(UsageError, match="never the same"):
             await run()
+
+
+async def test_a_rule_sees_what_a_validator_has_made_of_an_amount():
+    def pay(cents: Annotated[Decimal, AfterValidator(lambda euros: euros * 100)]):
+        return "Paid."
+
+    model = ScriptedProvider([call("pay", cents="1"), call("pay", cents="1.01"), "Done."])
+    rule = never(matching(pay, lambda call: call.arguments["cents"] > 100))
+    assert errors_in(await Agent(model, tools=[pay], rules=[rule]).run("Go.")) == [False, True]
 
 
 @pytest.mark.parametrize("limit", [500, Decimal("99.99")])

@@ -234,7 +234,7 @@ async def defaults_not_shown(self, note=tool_call.Call._note, **news):
 
 def edit_is_ignored(self, *given, init=Execution.__init__):
     init(self, *given)
-    self._context.arguments = self.shown = self.shown | {"copies": 1}
+    self._context.arguments = self._for_guards = self.shown = self.shown | {"copies": 1}
 
 
 def rows_are_dropped(value, render=tool_call.rendered):

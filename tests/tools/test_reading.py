@@ -251,7 +251,7 @@ def test_a_pydantic_field_works_as_a_default_or_in_the_hint():
 
 @pytest.mark.parametrize(
     ("hint", "sent", "shown"),
-    [(Lower, "PROD", "prod"), (Stay, {"room": "Single"}, {"room": "single"})],
+    [(Lower, "PROD", "prod"), (Stay, {"room": "Single"}, {"room": "single", "nights": 2})],
 )
 async def test_a_guard_sees_what_a_before_validator_made(hint, sent, shown):
     seen = []
