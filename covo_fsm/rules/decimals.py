@@ -1,11 +1,11 @@
 """`Decimal` arguments in rules. JSON holds one as text, and a rule's function needs the number."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
-from covo_fsm.rules.keys import field_names
+from covo_fsm.tools.argument_forms import named_parts, without_root
 
 Place = Sequence[str | int]  # the keys that lead to a value in JSON data
 
@@ -42,24 +42,16 @@ for _name in ("quantize", *(f"__{each}__" for each in _OPERATORS.split())):
 
 def places_of_decimals(value: Any, data: Any, place: Place) -> Iterator[Place]:
     """Where the `data` that was written of a `value` stands for a `Decimal`."""
-    if isinstance(value, Decimal):
+    parts: Iterable[tuple[Any, Any]] = ()
+    if isinstance(value := without_root(value), Decimal):
         yield place
-    elif isinstance(data, dict | list):
-        keys = list(data) if isinstance(data, dict) else range(len(data))
-        for key, part in _parts(value, keys):
-            if type(part) not in (str, int, float, bool):
-                yield from places_of_decimals(part, data[key], (*place, key))
-
-
-def _parts(value: Any, keys: Sequence[Any]) -> list[tuple[Any, Any]]:
-    """Each key of a value's data, with the part that it was written from."""
-    if isinstance(value, Collection):
-        parts = list(value.values() if isinstance(value, Mapping) else value)
-    elif set(names := field_names(value) or ()).issuperset(keys):
-        parts = [getattr(value, key) for key in keys]
-    else:  # some are written under an alias
-        parts = [getattr(value, name) for name in names]
-    return list(zip(keys, parts, strict=True)) if len(keys) == len(parts) else []
+    elif isinstance(data, dict):
+        parts = (each for each in named_parts(value).items() if each[0] in data)
+    elif isinstance(data, list) and isinstance(value, Collection) and len(value) == len(data):
+        parts = enumerate(value)
+    for key, part in parts:
+        if part is not data[key]:
+            yield from places_of_decimals(part, data[key], (*place, key))
 
 
 def put_amounts(data: Any, places: Sequence[Place]) -> None:

@@ -40,7 +40,7 @@ def _canonical(value: Any) -> Any:
         return [_canonical(item) for item in value]
     if hasattr(value, "get_secret_value"):  # whose text is the same for every secret
         return _canonical(value.get_secret_value())
-    if (names := field_names(value)) is not None:
+    if (names := _field_names(value)) is not None:
         return _canonical({name: getattr(value, name) for name in names})
     kind: Any = type(value)
     if kind.__str__ is object.__str__ and kind.__repr__ is object.__repr__:
@@ -56,8 +56,7 @@ def _number(value: Decimal) -> tuple[Any, ...]:
     return (sign, significant, exponent + len(digits)) if significant else (0,)
 
 
-def field_names(value: Any) -> Any:
-    """Those of a dataclass, or of an attrs, Pydantic or msgspec class. Else `None`."""
+def _field_names(value: Any) -> Any:
     kind = type(value)
     if is_dataclass(kind):
         return [each.name for each in fields(kind) if each.compare]

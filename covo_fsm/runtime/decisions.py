@@ -19,6 +19,7 @@ from covo_fsm.sessions.records import OpenCall
 from covo_fsm.sessions.session import Session
 from covo_fsm.tools import notes
 from covo_fsm.tools.definition import Tool
+from covo_fsm.tools.inner_defaults import in_full
 from covo_fsm.tools.results import as_data, fetch, rendered
 
 WAITS = ("pending", "paused", "deferred")
@@ -100,10 +101,10 @@ async def _read_once(result: Result) -> tuple[Result, str, tuple[Image | File, .
 
 def _require_runnable(tool: Tool, made: ToolCall, call: OpenCall) -> None:
     arguments = made.arguments if call.arguments is None else call.arguments
-    read = tool.parse_whole(arguments)[0]
+    read, values = tool.parse_whole(arguments)
     is_edited = isinstance(call.decision, Approve) and call.decision.arguments is not None
     for name, shown in () if is_edited else (call.arguments or {}).items():
-        if name in read and read[name] != shown:
+        if name in read and read[name] != shown and in_full(tool, read, values)[name] != shown:
             raise InvalidArguments(
                 f"{tool.name} has changed: it would get {name}={read[name]!r:.100} where "
                 f"{shown!r:.100} was shown. Reject the call, or approve it with arguments="

@@ -1,14 +1,23 @@
-"""A call's valid arguments as JSON data, in the forms that guards, people and functions need."""
+"""A call's valid arguments as guards and rules see them."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from decimal import Decimal
+from enum import Enum
 from typing import Any
 
-from covo_fsm.errors import InvalidArguments
 from covo_fsm.tools.definition import Tool
+from covo_fsm.tools.fields import pydantic_name
 from covo_fsm.tools.results import UnfaithfulResult, as_data
 
 Arguments = dict[str, Any]
+LISTS_OF_FIELDS = (
+    "__pydantic_fields__",
+    "__dataclass_fields__",
+    "__attrs_attrs__",
+    "__struct_fields__",
+    "_fields",
+)
 
 
 def value_in(values: Arguments, tool: Tool, name: str, sent: Any) -> Any:
@@ -21,67 +30,44 @@ def normal_form(tool: Tool, data: Arguments, values: Arguments) -> Arguments:
 
     A guard or a rule that saw the model's own spelling could be passed by another.
     """
-    normal = dict(data)
-    for name, sent in data.items():
-        value = value_in(values, tool, name, sent)
-        if type(value) in (str, int, float, bool):
-            normal[name] = value
-        elif value is not sent:
-            # Data that does not give the value again has lost something, as a masked secret has.
-            with suppress(UnfaithfulResult, InvalidArguments, ValueError):
-                written = as_data(value)
-                is_whole = written == sent or isinstance(value, Decimal)
-                if is_whole or tool.value_of(name, data | {name: written}) == value:
-                    normal[name] = _with_numbers_of(sent, written)
-    return normal
+    return {name: _as_got(value_in(values, tool, name, sent), sent) for name, sent in data.items()}
 
 
-def _with_numbers_of(sent: Any, written: Any) -> Any:
-    """A `Decimal` is written as text. One that came as a number stays that."""
-    if isinstance(sent, dict) and isinstance(written, dict):
-        return {key: _with_numbers_of(sent.get(key), item) for key, item in written.items()}
-    if isinstance(sent, list) and isinstance(written, list) and len(sent) == len(written):
-        return list(map(_with_numbers_of, sent, written))
-    return sent if type(sent) in (int, float) and written == str(sent) else written
+def _as_got(value: Any, sent: Any) -> Any:
+    value = without_root(value)
+    if value is sent or value is None or type(value) in (str, int, float, bool):
+        return value
+    if isinstance(value, Decimal):
+        return sent if str(sent) == str(value) else str(value)
+    if isinstance(value, bytes) or hasattr(value, "get_secret_value"):
+        return sent
+    if isinstance(sent, list) and isinstance(value, list | tuple) and len(sent) == len(value):
+        return list(map(_as_got, value, sent))
+    parts = named_parts(value) if isinstance(sent, dict) else {}
+    # What was sent is read from the value itself, since a serializer may mask it or leave it out.
+    given = {key: _as_got(part, sent[key]) for key, part in parts.items() if key in sent}
+    if parts and len(given) == len(parts):
+        return given
+    with suppress(UnfaithfulResult, ValueError):
+        written = as_data(value)
+        if isinstance(written, dict) and isinstance(sent, dict):
+            return written | given
+        if type(written) is type(sent) or isinstance(value, Enum):  # not an id made into a record
+            return written
+    return sent | given if given else sent
 
 
-def in_full(tool: Tool, data: Arguments, values: Arguments) -> Arguments:
-    """The data, with the defaults inside its objects too, which a deploy might change."""
-    with suppress(UnfaithfulResult, InvalidArguments):
-        full: Arguments = _completed(data, as_data(values))
-        read = tool.parse(full)[1]
-        if all(read.get(name) == value for name, value in values.items()):
-            return full
-    return data
+def without_root(value: Any) -> Any:
+    """A Pydantic `RootModel` is written as what it holds."""
+    return value.root if getattr(type(value), "__pydantic_root_model__", False) else value
 
 
-def _completed(given: Any, built: Any) -> Any:
-    if isinstance(given, dict) and isinstance(built, dict):
-        return given | {key: _completed(given.get(key, item), item) for key, item in built.items()}
-    if isinstance(given, list) and isinstance(built, list) and len(given) == len(built):
-        return list(map(_completed, given, built))
-    return given
-
-
-def as_sparse_as(sent: Arguments, tool: Tool, approved: Arguments) -> Arguments:
-    """Approved arguments without the inner defaults that `in_full` would add to `sent` today.
-
-    Pydantic would take them as set, and an update with `exclude_unset` would overwrite with them.
-    """
-    with suppress(InvalidArguments):
-        data, values = tool.parse(sent)
-        full = in_full(tool, data, values)
-        return {k: _sparse(v, data.get(k), full.get(k)) for k, v in approved.items()}
-    return approved
-
-
-def _sparse(approved: Any, sent: Any, full: Any) -> Any:
-    if isinstance(approved, dict) and isinstance(sent, dict):
-        return {
-            key: _sparse(item, sent.get(key), full.get(key))
-            for key, item in approved.items()
-            if key in sent or key not in full or item != full[key]
-        }
-    if isinstance(approved, list) and isinstance(sent, list) and len(approved) == len(sent):
-        return list(map(_sparse, approved, sent, full))
-    return approved
+def named_parts(value: Any) -> dict[str, Any]:
+    """The items of a mapping or the fields of a record, under their keys in JSON."""
+    if isinstance(value, Mapping):
+        return {str(key.value if isinstance(key, Enum) else key): v for key, v in value.items()}
+    cls = type(value)
+    listed = (getattr(cls, each) for each in LISTS_OF_FIELDS if hasattr(cls, each))
+    names = (getattr(field, "name", field) for field in next(listed, ()))
+    parts = {pydantic_name(cls, name): getattr(value, name, None) for name in names}
+    return parts | (getattr(value, "__pydantic_extra__", None) or {})

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from covo_fsm._support import django
 from covo_fsm._support.callbacks import awaited
-from covo_fsm._support.json import is_large, json_copy
+from covo_fsm._support.json import dumps, is_large, json_copy
 from covo_fsm._support.threads import (
     WAITING_THREAD,
     Job,
@@ -31,8 +31,9 @@ from covo_fsm.hooks.contexts import ToolContext
 from covo_fsm.hooks.extensions import Middleware
 from covo_fsm.hooks.host import CALLER, Caller
 from covo_fsm.machine.lifecycle import is_async
-from covo_fsm.tools.argument_forms import Arguments, as_sparse_as, in_full, normal_form
+from covo_fsm.tools.argument_forms import Arguments, normal_form
 from covo_fsm.tools.definition import Tool
+from covo_fsm.tools.inner_defaults import as_sparse_as, in_full
 from covo_fsm.tools.results import Reading, fetch
 from covo_fsm.tools.threads import ToolThread, thread_slot
 
@@ -89,7 +90,8 @@ class Execution:
         self._timeout: asyncio.Timeout | None = None
         given, open_calls = context.arguments, context._host.session.history.open_calls
         if context._record.arguments is not None and context.call_id in open_calls:
-            given = as_sparse_as(open_calls[context.call_id].arguments, tool, given)
+            is_edited = getattr(context._record.decision, "arguments", None) is not None
+            given = as_sparse_as(open_calls[context.call_id].arguments, tool, given, is_edited)
         self._data, self._values = tool.parse(given)
         self.guards: tuple[Pair, ...] = ()
         if around.hooks or tool.is_guarded:
@@ -256,6 +258,8 @@ class Execution:
 
     def _parsed_again(self) -> tuple[Arguments, Arguments]:
         given = self._context.arguments
+        if not self.started and given == self.shown and dumps(given) == dumps(self.shown):
+            return self.shown, self._values  # as the guards saw them, down to a default's new id
         if isinstance(given, dict):  # a default that middleware has left alone stays the function's
             left = self.shown.keys() - self._data.keys()
             given = {k: v for k, v in given.items() if k not in left or v != self.shown[k]}
