@@ -22,7 +22,7 @@ from covo_fsm.rules.declaring import Rule
 from covo_fsm.rules.keys import ANY_KEY, ONE_KEY, key_of
 from covo_fsm.rules.rulebook import Rulebook
 from covo_fsm.rules.selection import Call, holds, selects
-from covo_fsm.rules.values import Reading
+from covo_fsm.rules.values import Reading, as_remembered
 
 Outcome = Literal["returned", "false", "nothing", "unknown"]
 FALSE_TEXTS = ("false", "False", "null", "0", "0.0", "", "[]", "{}")  # as the result of a check
@@ -104,9 +104,10 @@ class Case:
             return False
         if callable(rule.same) and key == key_of(None):  # the function has found nothing
             return False
-        if rule.where is None or not {"arguments"} <= earlier.keys() <= set(Reading._fields):
-            return rule.where is None
-        return await holds(rule.where, call, Reading(**earlier).call())
+        if rule.where is None:
+            return True
+        read = as_remembered(earlier)
+        return read is not None and await holds(rule.where, call, read.call())
 
     def _is_within_limit(self, rule: Rule, key: str) -> bool:
         counts = (rule.stored_as, key), (rule.stored_as, ANY_KEY)

@@ -25,6 +25,19 @@ class Reading(NamedTuple):
         return Call(self.name, arguments, self.result)
 
 
+def as_remembered(data: dict[str, Any]) -> Reading | None:
+    """The call that a rule has stored, or `None` if the data lacks that form."""
+    match {"result": None, "decimals": ()} | data:
+        case {
+            "name": str(name),
+            "arguments": dict(arguments),
+            "result": str() | None as result,
+            "decimals": [*places],
+        } if all(isinstance(place, list | tuple) and place for place in places):
+            return Reading(name, arguments, result, places)
+    return None
+
+
 def as_read(tool: Tool, data: dict[str, Any], values: dict[str, Any]) -> Reading:
     """A call with these valid arguments."""
     normal = normal_form(tool, data, values)

@@ -13,12 +13,15 @@ from covo_fsm import (
     InvalidFormat,
     InvalidHistory,
     StoreError,
+    ToolCall,
     UsageError,
     UserMessage,
     from_json,
     to_json,
 )
 from covo_fsm.messages import Native
+from covo_fsm.rules import only
+from covo_fsm.sessions import MemoryRecord, encode
 from covo_fsm.testing import ScriptedProvider
 from tests.fuzz import journals, partial, streams
 from tests.fuzz.mutations import labelled
@@ -270,3 +273,38 @@ async def test_unions_within_unions_do_not_take_exponential_time():
 )
 async def test_a_session_goes_on_past_a_note_that_makes_no_sense(record):
     assert await journal_outcome(record) == "completed"
+
+
+@pytest.mark.parametrize(
+    ("change", "is_allowed"),
+    [
+        ({}, True),
+        ({"decimals": [["gone", 0]]}, True),
+        ({"decimals": 1}, False),
+        ({"decimals": None}, False),
+        ({"decimals": [1]}, False),
+        ({"decimals": [[]]}, False),
+        ({"arguments": ["x"]}, False),
+        ({"result": {}}, False),
+    ],
+    ids=str,
+)
+async def test_a_remembered_call_that_is_damaged_allows_nothing(change, is_allowed):
+    ran = []
+
+    def send() -> str:
+        return "sent"
+
+    def charge() -> None:
+        ran.append("charge")
+
+    rule = only(charge, after=send, where=lambda *_: True)
+    remembered = {"name": "send", "arguments": {}, "result": "sent"} | change
+    model = ScriptedProvider([AssistantMessage(tool_calls=[ToolCall("c", "charge")]), "Done."])
+    agent = Agent(model, tools=[send, charge], rules=[rule])
+    journal = await agent.store.open("s")
+    await journal.append([encode(MemoryRecord({rule.name: {"": remembered}}))])
+    await journal.close()
+
+    assert (await agent.run("Charge.", session_id="s")).output == "Done."
+    assert ran == (["charge"] if is_allowed else [])
