@@ -19,6 +19,7 @@ OUTCOMES = {
     "lost": UNKNOWN,
 }
 EVERY_KEY = object()
+SAME_FUNCTIONS = ("parity", "result")
 
 
 @dataclass(frozen=True)
@@ -125,7 +126,7 @@ def selects(tools, call):
 
 
 def key(rule, call, outcome=None):
-    if outcome == KEYLESS and rule.same in ("parity", "result") and rule.kind != "at_most":
+    if outcome == KEYLESS and rule.same in SAME_FUNCTIONS and rule.kind != "at_most":
         return EVERY_KEY
     if rule.same == "result" and call.name not in dict(rule.tools):
         by_outcome = {RETURNED: number_in_result(call.order), FALSE: 0, UNKNOWN: EVERY_KEY}
@@ -196,7 +197,9 @@ def possible_outcomes(design, world, seen):
 
 
 def doubts(design, call):
-    has_late_key = any(rule.same == "parity" and selects(rule.after, call) for rule in design.rules)
+    has_late_key = any(
+        rule.same in SAME_FUNCTIONS and selects(rule.after, call) for rule in design.rules
+    )
     return {UNKNOWN, KEYLESS} if has_late_key else {UNKNOWN}
 
 

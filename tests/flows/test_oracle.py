@@ -20,6 +20,7 @@ pytestmark = pytest.mark.usefixtures("quiet_log")
 @given(cases)
 @example(random_case(random.Random(13264)))  # a debt whose key a crash has lost
 @example(random_case(random.Random(9308)))  # a sub-agent's start that a failed write undid
+@example(random_case(random.Random(833903748696)))  # a lost key of a tool on both sides of a rule
 def test_in_memory(case):
     asyncio.run(play(*case, MemoryStore()))
 
