@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from covo_fsm._support.json import WrittenFloat, dumps, parse_bounded, well_formed
-from covo_fsm.errors import ProviderError
+from covo_fsm.errors import ProviderError, TransportError
 from covo_fsm.messages import Citation, Native
 from covo_fsm.model import Finish, ReplyItem
 from covo_fsm.providers.calls import Calls
@@ -57,6 +57,7 @@ class Reader:
         self.response_id = self.model = ""
         self._titles: dict[str, str] = {}  # of the sources, by URL
         self._size = 0
+        self._has_streamed = False
 
     def event(self, data: bytes) -> Sequence[ReplyItem] | None:
         """Read the data of one server-sent event. `None` is for one that shows no progress."""
@@ -82,7 +83,7 @@ class Reader:
             except NONSENSE as error:
                 raise Unreadable(f"{error}, in: {excerpt(data)}") from None
             if items is not None:
-                self.had_content = True
+                self.had_content = self._has_streamed = True
                 tags = self.think_tags
                 yield from items if tags.place == "answer" else tags.sort(items)
             if self.done:
@@ -108,11 +109,17 @@ class Reader:
         unended, stray = self.events.end()
         for read, data in ((self.event, unended), (self.whole, stray)):
             try:
-                yield from (data and read(data)) or ()
+                if not data or self.done or (items := read(data)) is None:
+                    continue
             except NONSENSE as error:
                 # An event may have been cut; whether the reply had ended shows next.
                 if data is stray or _is_json(data):
                     raise Unreadable(f"{error}, in: {excerpt(data)}") from None
+                continue
+            if data is stray and self._has_streamed:
+                raise TransportError(RESTARTED, retryable=True)
+            self._has_streamed = True
+            yield from items
 
     def identify(self, response_id: object, model: object) -> None:
         """Note the reply's id and model, as they were first reported."""

@@ -11,6 +11,8 @@ CR, LF, BRACE = b"\r\n{"
 LEAD = BOM_UTF8 + b" \t"  # the bytes that may come before a line
 # Gateways pass on a comment as data, or send a word of their own.
 KEEP_ALIVE = re.compile(rb':|null$|[\["]?(ping|keep.?alive|heartbeat)\b', re.IGNORECASE)
+# An error may come as bare JSON between events, in a stream that then ends as if all were well.
+BARE_ERROR = re.compile(rb'\{.*"error"\s*:\s*[{"]', re.DOTALL)
 
 
 class EventStream:
@@ -38,7 +40,7 @@ class EventStream:
             del lines[0]
         self._after_cr = last == CR
         is_one_event = len(lines) == 2 and not lines[1] and chunk[:7] == b"data: {"
-        if is_one_event and not (self._unended or self._data):  # as most chunks are
+        if is_one_event and not (self._unended or self._data or self._stray):  # as most chunks are
             self._size, self.mid_event = 0, False
             return [lines[0][6:]]
         rest = None if last in (LF, CR) else lines.pop()
@@ -64,6 +66,8 @@ class EventStream:
             elif line[:5] == b"data:":
                 value = line[5:].strip()
                 if value and (value[0] == BRACE or data or not KEEP_ALIVE.match(value)):
+                    if self._stray:
+                        events += self._errors_in_stray()
                     data.append(value)
             elif line[0] in LEAD:
                 events += self._read([line.lstrip(LEAD)])
@@ -71,9 +75,14 @@ class EventStream:
                 self._stray.append(line)
         return events
 
+    def _errors_in_stray(self) -> list[bytes]:
+        """Text that an event follows is no whole reply. It counts only if it is an error."""
+        text, self._stray = b"\n".join(self._stray), []
+        return [text] if BARE_ERROR.match(text) else []
+
     def end(self) -> tuple[bytes, bytes]:
         """What is left: the data of an event that lacks its blank line, and text outside events."""
         line = b"".join(self._unended).lstrip(LEAD)
         cut_in_name = any(name.startswith(line) for name in (b"data:", *UNUSED_FIELDS))
         last = self._read([b"" if cut_in_name else line, b""])
-        return b"".join(last), b"\n".join(self._stray).strip()
+        return last[0] if last else b"", b"\n".join(self._stray).strip()

@@ -12,6 +12,7 @@ from covo_fsm import (
     AssistantMessage,
     InvalidFormat,
     InvalidHistory,
+    ProviderError,
     StoreError,
     ToolCall,
     UsageError,
@@ -26,7 +27,7 @@ from covo_fsm.testing import ScriptedProvider
 from tests.fuzz import journals, partial, streams
 from tests.fuzz.mutations import labelled
 from tests.providers.dialects import DIALECTS, SIGNATURE, TWO_CALLS, Say
-from tests.providers.mocks import delta, sse, streamed
+from tests.providers.mocks import delta, respond, sse, streamed
 
 each_protocol = pytest.mark.parametrize("protocol", DIALECTS)
 
@@ -106,6 +107,43 @@ async def test_streamed_text_must_be_that_of_the_whole_message_but_for_spaces(pi
 async def test_a_last_event_of_nonsense_is_refused_even_with_no_blank_line_after_it():
     body = streamed(delta(content="Hi")).replace(b"[DONE]\n\n", b'{"choices": 5}')
     assert await outcome("openai-chat", body) == "ProviderError"
+
+
+@each_protocol
+@pytest.mark.parametrize("end", [b"", b"\n\n"])
+async def test_a_whole_reply_amid_a_stream_does_not_hide_that_it_was_cut(protocol, end):
+    whole = DIALECTS[protocol].body(TWO_CALLS, stream=False)
+    cut = DIALECTS[protocol].body(TWO_CALLS._replace(ending="length"))
+    assert await outcome(protocol, whole + b"\n\n" + cut.rstrip() + end) != "completed"
+
+
+@each_protocol
+async def test_a_whole_reply_is_not_added_to_half_a_streamed_one(protocol):
+    events, whole = DIALECTS[protocol].write(Say("Pay 100 euros to the first account."))
+    body = sse(*events[: len(events) // 2]) + json.dumps(whole).encode()
+    assert await outcome(protocol, body) == "TransportError"
+
+
+@each_protocol
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("goes_on", [False, True])
+async def test_a_bare_error_between_events_fails_the_reply(protocol, indent, goes_on):
+    dialect = DIALECTS[protocol]
+    events, _ = dialect.write(Say("Pay 100 euros to the first account."))
+    half = len(events) // 2
+    error = json.dumps({"error": {"message": "overloaded"}}, indent=indent).encode()
+    rest = sse(*events[half:]) if goes_on else b""
+    body = sse(*events[:half]) + error + b"\n\n" + rest + dialect.terminator
+    assert await outcome(protocol, body) == "ProviderError"
+    _, model = dialect.serving(respond(body))
+    with pytest.raises(ProviderError, match="overloaded"):
+        await Agent(model, max_retries=0).run("hi")
+
+
+@each_protocol
+async def test_stray_text_in_a_finished_stream_is_no_worse_without_the_last_blank_line(protocol):
+    body = b"stray\n\n" + DIALECTS[protocol].body("Hi")
+    assert await outcome(protocol, body.rstrip()) == await outcome(protocol, body)
 
 
 @pytest.mark.parametrize(
