@@ -21,12 +21,13 @@ class EventStream:
     Lines are split as bytes, so a character is never cut, and U+2028 ends no line.
     """
 
-    __slots__ = ("_after_cr", "_data", "_size", "_stray", "_unended", "mid_event")
+    __slots__ = ("_after_cr", "_data", "_older_stray", "_size", "_stray", "_unended", "mid_event")
 
     def __init__(self) -> None:
         self._unended: list[bytes] = []
         self._data: list[bytes] = []
-        self._stray: list[bytes] = []
+        self._stray: list[bytes] = []  # the lines outside events, since the last one
+        self._older_stray: list[bytes] = []
         self._size = 0
         self._after_cr = False
         self.mid_event = False  # the last chunk only added to an event, or to a whole body
@@ -67,7 +68,8 @@ class EventStream:
                 value = line[5:].strip()
                 if value and (value[0] == BRACE or data or not KEEP_ALIVE.match(value)):
                     if self._stray:
-                        events += self._errors_in_stray()
+                        text, self._stray = b"\n".join(self._stray), []
+                        (events if BARE_ERROR.match(text) else self._older_stray).append(text)
                     data.append(value)
             elif line[0] in LEAD:
                 events += self._read([line.lstrip(LEAD)])
@@ -75,14 +77,9 @@ class EventStream:
                 self._stray.append(line)
         return events
 
-    def _errors_in_stray(self) -> list[bytes]:
-        """Text that an event follows is no whole reply. It counts only if it is an error."""
-        text, self._stray = b"\n".join(self._stray), []
-        return [text] if BARE_ERROR.match(text) else []
-
     def end(self) -> tuple[bytes, bytes]:
         """What is left: the data of an event that lacks its blank line, and text outside events."""
         line = b"".join(self._unended).lstrip(LEAD)
         cut_in_name = any(name.startswith(line) for name in (b"data:", *UNUSED_FIELDS))
         last = self._read([b"" if cut_in_name else line, b""])
-        return last[0] if last else b"", b"\n".join(self._stray).strip()
+        return last[0] if last else b"", b"\n".join(self._older_stray + self._stray).strip()

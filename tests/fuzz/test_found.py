@@ -124,6 +124,12 @@ async def test_a_whole_reply_is_not_added_to_half_a_streamed_one(protocol):
     assert await outcome(protocol, body) == "TransportError"
 
 
+async def test_a_cut_reply_is_not_forgotten_because_events_follow_it():
+    gemini = DIALECTS["gemini"]
+    cut = gemini.body(Say("Pay", ending="length"), stream=False)
+    assert await outcome("gemini", cut + b"\n\n" + gemini.body("Hi")) == "TransportError"
+
+
 @each_protocol
 @pytest.mark.parametrize("indent", [None, 2])
 @pytest.mark.parametrize("goes_on", [False, True])
